@@ -1,0 +1,84 @@
+//! Stages MLX, compiles mlx-c with our shims, and generates the bindings to both.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, str};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() -> Result<()> {
+    println!("cargo::rerun-if-changed=vendor/mlx-c");
+    println!("cargo::rerun-if-changed=tools/stage_mlx.py");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let system = env::var("CARGO_CFG_TARGET_OS")?;
+    // MLX goes beside the finished library, so that it loads straight from cargo's output.
+    let root = out.ancestors().nth(3).ok_or("OUT_DIR is not inside a cargo profile folder")?;
+    stage_mlx(root, &system)?;
+
+    let mlx_c = mlx_c_sources()?;
+    let mut build = cc::Build::new();
+    if system == "macos" {
+        build.flag("-mmacosx-version-min=14.0");
+    }
+    build
+        .cpp(true)
+        .std("c++20")
+        .opt_level(1)
+        .debug(false)
+        .warnings(false)
+        .flag("-fvisibility=hidden")
+        .include(&mlx_c)
+        .include(root.join("mlx-build/wheel/mlx/include"))
+        .file("vendor/mlx-c/unit.cpp")
+        .try_compile("mlxc")?;
+    generate_bindings(&mlx_c, root, &out)?;
+
+    let origin = if system == "macos" { "@loader_path" } else { "$ORIGIN" };
+    println!("cargo::rustc-link-search=native={}", root.join("mlx").display());
+    println!("cargo::rustc-link-lib=dylib=mlx_ort");
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{origin}/mlx");
+    Ok(())
+}
+
+fn stage_mlx(root: &Path, system: &str) -> Result<()> {
+    let python = env::var_os("PYTHON").unwrap_or("python3".into());
+    let status = Command::new(&python)
+        .args(["-I", "tools/stage_mlx.py"])
+        .arg(root)
+        .arg(system)
+        .status()
+        .map_err(|error| format!("cannot run {}: {error}; set PYTHON", python.display()))?;
+    if !status.success() {
+        return Err("could not stage MLX; see the output above".into());
+    }
+    Ok(())
+}
+
+fn mlx_c_sources() -> Result<PathBuf> {
+    let metadata = cargo_metadata::MetadataCommand::new().exec()?;
+    let package = metadata.packages.iter().find(|package| package.name == "mlx-sys");
+    let manifest = &package.ok_or("cargo did not fetch mlx-sys")?.manifest_path;
+    Ok(manifest.with_file_name("src/mlx-c").into())
+}
+
+fn generate_bindings(mlx_c: &Path, root: &Path, out: &Path) -> Result<()> {
+    let mut bindings = bindgen::builder()
+        .header("vendor/mlx-c/shims.h")
+        .clang_arg(format!("-I{}", mlx_c.display()))
+        .allowlist_item("_?(ort_)?mlx_.*")
+        .prepend_enum_name(false)
+        .layout_tests(false);
+    if cfg!(target_os = "linux") {
+        // PyPI's libclang has no builtin headers, so it borrows the C compiler's.
+        let compiler = cc::Build::new().try_get_compiler()?;
+        let builtin = compiler.to_command().arg("-print-file-name=include").output()?.stdout;
+        bindings = bindings.clang_args(["-isystem", str::from_utf8(&builtin)?.trim()]);
+        #[allow(unsafe_code)]
+        // SAFETY: the build script has no other thread that reads the environment.
+        unsafe {
+            env::set_var("LIBCLANG_PATH", root.join("mlx-build/tools/clang/native"));
+        }
+    }
+    Ok(bindings.generate()?.write_to_file(out.join("mlx_c.rs"))?)
+}
