@@ -1,0 +1,57 @@
+//! Weights, whose bytes stay where they are until someone asks for them.
+
+use anyhow::{Result, ensure};
+
+use super::shape::{self, Shape};
+use super::{DType, Tensor};
+
+/// Where a constant's bytes are, in ONNX's packed storage.
+pub trait ByteSource: Send + Sync {
+    /// Fills `bytes`, or fails if the source holds another number of them.
+    fn read(&self, bytes: &mut [u8]) -> Result<()>;
+}
+
+impl ByteSource for Tensor {
+    fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        ensure!(bytes.len() == self.bytes().len(), "the constant's size does not match its shape");
+        bytes.copy_from_slice(self.bytes());
+        Ok(())
+    }
+}
+
+pub struct Constant {
+    pub dtype: DType,
+    pub shape: Shape,
+    pub source: Box<dyn ByteSource>,
+}
+
+impl From<Tensor> for Constant {
+    fn from(tensor: Tensor) -> Self {
+        Self { dtype: tensor.dtype(), shape: tensor.shape().into(), source: Box::new(tensor) }
+    }
+}
+
+impl Constant {
+    pub fn size(&self) -> usize {
+        shape::element_count(&self.shape).unwrap_or(usize::MAX)
+    }
+
+    /// Writes the elements, one a byte if they are narrower.
+    pub fn read(&self, elements: &mut [u8]) -> Result<()> {
+        if self.dtype.bits() >= 8 {
+            return self.source.read(elements);
+        }
+        let mut packed = vec![0; self.dtype.packed_size(elements.len())];
+        self.source.read(&mut packed)?;
+        self.dtype.unpack(&packed, elements);
+        Ok(())
+    }
+
+    pub fn load(&self) -> Result<Tensor> {
+        let (mut bytes, size) = (Vec::new(), self.size().saturating_mul(self.dtype.size()));
+        bytes.try_reserve_exact(size)?;
+        bytes.resize(size, 0);
+        self.read(&mut bytes)?;
+        Tensor::from_bytes(self.dtype, &self.shape, bytes)
+    }
+}

@@ -1,0 +1,95 @@
+//! An ONNX Runtime plugin execution provider that runs models on MLX. See `docs/architecture.md`.
+
+#![allow(non_snake_case)]
+
+mod bind;
+mod budget;
+mod config;
+mod ir;
+#[allow(unsafe_code)]
+mod mlx;
+mod ops;
+#[allow(unsafe_code)]
+mod ort;
+mod partition;
+pub mod planner;
+mod provider;
+mod report;
+mod rewrite;
+mod run;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::ffi::{c_char, c_int};
+use std::panic::{UnwindSafe, catch_unwind};
+
+use anyhow::{Context, Result};
+use ort_sys::{OrtApiBase, OrtLogger, OrtStatusPtr};
+
+use crate::mlx::tally;
+use crate::report::MemoryStats;
+use crate::sys::ep::OrtEpFactory;
+
+/// # Safety
+///
+/// Only ONNX Runtime calls this.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn CreateEpFactories(
+    _registered_name: *const c_char,
+    api: *const OrtApiBase,
+    _logger: *const OrtLogger,
+    factories: *mut *mut OrtEpFactory,
+    capacity: usize,
+    count: *mut usize,
+) -> OrtStatusPtr {
+    report::start_logging();
+    // SAFETY: these are the host's own arguments.
+    unsafe { ort::create_factory::<provider::Mlx>(api, factories, capacity, count) }
+}
+
+/// # Safety
+///
+/// Only ONNX Runtime calls this.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ReleaseEpFactory(factory: *mut OrtEpFactory) -> OrtStatusPtr {
+    // SAFETY: the host hands back, once, what `CreateEpFactories` made.
+    unsafe { ort::release_factory(factory) }
+}
+
+fn c_status(body: impl FnOnce() -> Result<()> + UnwindSafe) -> c_int {
+    let outcome = catch_unwind(body).unwrap_or_else(|panic| Err(ir::panic_error(panic)));
+    outcome.inspect_err(|error| log::debug!("{error:#}")).is_err().into()
+}
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub extern "C" fn OrtMlxGetMemoryStats(stats: Option<&mut std::mem::MaybeUninit<MemoryStats>>) -> c_int {
+    c_status(std::panic::AssertUnwindSafe(|| {
+        stats.context("stats is null")?.write(MemoryStats::now()?);
+        Ok(())
+    }))
+}
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub extern "C" fn OrtMlxResetPeakMemory() -> c_int {
+    c_status(|| mlx::backend().and_then(|_| mlx::memory::reset_peak()))
+}
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub extern "C" fn OrtMlxGetCounter(
+    index: u64,
+    name: Option<&mut *const c_char>,
+    value: Option<&mut u64>,
+) -> c_int {
+    let (Some((label, counter)), Some(name), Some(value)) =
+        (tally::COUNTERS.get(index as usize), name, value)
+    else {
+        return 1;
+    };
+    (*name, *value) = (label.as_ptr(), counter.get());
+    0
+}

@@ -1,0 +1,126 @@
+//! Convolutions and sliding windows, on channels-last arrays: `[batch, spatial..., channels]`.
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use super::array::{narrow, narrow_all};
+use super::{Array, Device, IntoArray, guard, tally};
+use crate::ir::{DType, Shape, shape};
+use crate::sys::mlx::*;
+
+/// How a window slides along one spatial axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Window {
+    pub size: i64,
+    pub stride: i64,
+    pub dilation: i64,
+    pub before: i64,
+    pub after: i64,
+}
+
+impl Window {
+    /// The distance from the first element to just past the last.
+    pub fn extent(&self) -> i64 {
+        (self.size - 1) * self.dilation + 1
+    }
+
+    /// How many windows fit on an axis of size `dim`.
+    pub fn count(&self, dim: i64) -> Result<i64> {
+        narrow_all(&[self.size, self.stride, self.dilation, self.before, self.after])?;
+        let valid =
+            self.size > 0 && self.stride > 0 && self.dilation > 0 && self.before >= 0 && self.after >= 0;
+        ensure!(valid, "{self:?} is not a valid window");
+        let padded = i64::from(narrow(dim + self.before + self.after)?);
+        ensure!(
+            padded >= self.extent(),
+            "a window of {} does not fit an axis of {padded}, padding included",
+            self.extent()
+        );
+        Ok((padded - self.extent()) / self.stride + 1)
+    }
+}
+
+impl Array {
+    fn window_counts(&self, windows: &[Window]) -> Result<Shape> {
+        ensure!(self.rank() == windows.len() + 2, "a window with {} axes does not fit {self}", windows.len());
+        windows.iter().zip(&self.shape()[1..]).map(|(window, &dim)| window.count(dim)).collect()
+    }
+
+    /// A view `[batch, positions..., window..., channels]`, with `fill` in the padding.
+    pub fn windows(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
+        let counts = self.window_counts(windows)?;
+        let widths = windows.iter().map(|window| (window.before, window.after));
+        let padded = self.pad(&[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect_vec(), fill)?;
+        let stride =
+            |axis: usize| padded.shape()[axis + 1..].iter().fold(1i64, |all, &dim| all.saturating_mul(dim));
+        let (mut dims, mut strides) = (vec![self.dim(0)?], vec![stride(0)]);
+        for (axis, window) in windows.iter().enumerate() {
+            dims.push(counts[axis]);
+            strides.push(stride(axis + 1).saturating_mul(window.stride));
+        }
+        for (axis, window) in windows.iter().enumerate() {
+            dims.push(window.size);
+            strides.push(stride(axis + 1).saturating_mul(window.dilation));
+        }
+        dims.push(self.dim(-1)?);
+        strides.push(1);
+        padded.strided(&dims, &strides)
+    }
+
+    /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
+    pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
+        let counts = self.window_counts(windows)?;
+        let outputs = weights.dim(0)?;
+        let fits = weights.rank() == self.rank()
+            && windows.iter().zip(&weights.shape()[1..]).all(|(window, &size)| window.size == size)
+            && groups > 0
+            && outputs % groups == 0
+            && weights.dim(-1)?.checked_mul(groups) == Some(self.dim(-1)?);
+        ensure!(fits, "channels-last weights {weights} in {groups} groups do not fit the input {self}");
+        let dims = [&[self.dim(0)?], &*counts, &[outputs]].concat();
+        if self.size() == 0 || weights.size() == 0 {
+            return Self::full(&dims, self.dtype(), 0);
+        }
+        let positions = shape::element_count(&dims[..dims.len() - 1])?;
+        let patch = weights.size() / outputs as usize;
+
+        let on_cpu = Device::current() == Device::Cpu;
+        let lacking = !(1..=3).contains(&windows.len()) || windows.len() == 3 && groups > 1;
+        let inexact = !self.dtype().is_float() || self.dtype() == DType::F64;
+        if lacking || inexact || on_cpu && windows.iter().any(|window| window.dilation > 1) {
+            let (positions, patch) = (positions as i64, patch as i64);
+            let patches = self.windows(windows, 0)?.reshape(&[positions, -1, groups, weights.dim(-1)?])?;
+            let rows = patches.move_axis(2, 0)?.reshape(&[groups, positions, patch])?;
+            let columns = weights.reshape(&[groups, -1, patch])?.matrix_transpose()?;
+            return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
+        }
+
+        if Device::current().evaluates_on_cpu() {
+            // The CPU kernel lays out every patch as float32.
+            let patches = positions.saturating_mul(patch).saturating_mul(4);
+            guard::fits_in_memory(patches)?;
+            tally::allocates(patches);
+        }
+        let column = |field: fn(&Window) -> i64| narrow_all(&windows.iter().map(field).collect::<Shape>());
+        let (stride, dilation) = (column(|window| window.stride)?, column(|window| window.dilation)?);
+        let (before, after, ones) =
+            (column(|window| window.before)?, column(|window| window.after)?, column(|_| 1)?);
+        let n = windows.len();
+        kernel!(mlx_conv_general(
+            self.raw(),
+            weights.raw(),
+            stride.as_ptr(),
+            n,
+            before.as_ptr(),
+            n,
+            after.as_ptr(),
+            n,
+            dilation.as_ptr(),
+            n,
+            ones.as_ptr(),
+            n,
+            narrow(groups)?,
+            false
+        ))
+    }
+}

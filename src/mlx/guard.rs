@@ -1,0 +1,81 @@
+//! Checks on sizes and on element values that MLX would otherwise crash on.
+
+use std::cell::RefCell;
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
+
+use anyhow::{Result, bail, ensure};
+
+use super::{Array, Device, Reduction};
+
+/// A failure that shows only once the graph is evaluated. The graph itself stays harmless.
+pub struct Check {
+    /// A boolean scalar.
+    pub failed: Array,
+    message: String,
+}
+
+impl Check {
+    /// Call it once `failed` has been evaluated.
+    pub fn verdict(&self) -> Result<()> {
+        ensure!(self.failed.to_tensor()?.bytes() == [0], "{}", self.message);
+        Ok(())
+    }
+}
+
+thread_local! {
+    static CHECKS: RefCell<Vec<Check>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The checks raised since the last call. The caller evaluates them along with its results.
+pub fn take_checks() -> Vec<Check> {
+    CHECKS.take()
+}
+
+/// MLX's CPU kernels write through the null pointer of a failed allocation. GPUs report theirs.
+pub(super) fn fits_in_memory(bytes: usize) -> Result<()> {
+    static MEMORY: LazyLock<usize> = LazyLock::new(|| {
+        // SAFETY: `sysconf` only reads system settings.
+        unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    });
+    ensure!(
+        bytes <= *MEMORY || !Device::current().evaluates_on_cpu(),
+        "a tensor of {bytes} bytes does not fit in this machine's memory"
+    );
+    Ok(())
+}
+
+impl Array {
+    /// Fails the run with `message` if any element is true, without waiting for the device.
+    pub fn fail_if_any(&self, message: impl Into<String>) -> Result<()> {
+        let failed = self.reduce_all(Reduction::Max)?.contiguous()?;
+        CHECKS.with_borrow_mut(|checks| checks.push(Check { failed, message: message.into() }));
+        Ok(())
+    }
+
+    /// Whether the host can tell, without evaluating, that every integer element passes `test`.
+    pub(super) fn is_known_to(&self, test: impl Fn(i128) -> bool) -> bool {
+        let source = self.lineage().drawn_from.as_ref().unwrap_or(self);
+        source.host_numbers().is_some_and(|mut numbers| numbers.all(|number| test(number.to_int())))
+    }
+
+    /// Integers that are safe to use as `what`: any outside `range` fails the run.
+    pub fn within(&self, range: RangeInclusive<i64>, what: &str) -> Result<Self> {
+        let (low, high) = (i128::from(*range.start()), i128::from(*range.end()));
+        let allowed = |value| (low..=high).contains(&value);
+        if self.size() == 0 || self.is_known_to(allowed) {
+            return Ok(self.clone());
+        }
+        let mut known = self.host_numbers().into_iter().flatten().map(|number| number.to_int());
+        if let Some(value) = known.find(|&value| !allowed(value)) {
+            bail!("{what} {value} is outside [{low}, {high}]");
+        }
+        let message = format!("an {what} is outside [{low}, {high}]");
+        let (least, most) = self.dtype().extremes();
+        let (low, high) = (low.max(least.to_int()), high.min(most.to_int()));
+        ensure!(low <= high, message);
+        let clamped = self.maximum(low as i64)?.minimum(high as i64)?;
+        clamped.not_equal(self)?.fail_if_any(message)?;
+        Ok(clamped)
+    }
+}

@@ -1,0 +1,69 @@
+//! Matrix products, for floats and for integers.
+
+use anyhow::{Result, ensure};
+
+use super::{Array, Reduction};
+use crate::ir::shape::{self, Span};
+use crate::sys::mlx::*;
+
+/// The most partial products of an integer matmul that exist at once, unless one term has more.
+const INTEGER_PRODUCTS: usize = 1 << 22;
+
+impl Array {
+    /// NumPy's `matmul`.
+    pub fn matmul(&self, other: &Self) -> Result<Self> {
+        let mismatch = || format!("cannot multiply {self} by {other}");
+        ensure!(self.rank() > 0 && other.rank() > 0, mismatch());
+        if other.rank() == 1 {
+            return self.matmul(&other.unsqueeze(1)?)?.reshape(&self.shape()[..self.rank() - 1]);
+        }
+        if self.rank() == 1 {
+            let dims = [&other.shape()[..other.rank() - 2], &[other.dim(-1)?]].concat();
+            return self.unsqueeze(0)?.matmul(other)?.reshape(&dims);
+        }
+        ensure!(self.dim(-1)? == other.dim(-2)?, mismatch());
+        if self.dtype().is_float() && self.size() > 0 && other.size() > 0 {
+            return kernel!(mlx_matmul(self.raw(), other.raw()));
+        }
+
+        // MLX multiplies only floats, so integers are summed a block of terms at a time.
+        let mut dims =
+            shape::broadcast(&self.shape()[..self.rank() - 2], &other.shape()[..other.rank() - 2])?;
+        dims.extend([self.dim(-2)?, other.dim(-1)?]);
+        let mut sum = Self::full(&dims, self.dtype(), 0)?;
+        let (terms, block) = (self.dim(-1)?, (INTEGER_PRODUCTS / sum.size().max(1)).max(1));
+        let (rows, columns) = (self.unsqueeze(-1)?, other.unsqueeze(-3)?);
+        for start in (0..terms).step_by(block) {
+            let span = Span::new(start, (terms - start).min(block as i64));
+            let products = rows.slice_axis(-2, span)?.mul(columns.slice_axis(-2, span)?)?;
+            sum = sum.add(products.reduce(Reduction::Sum, &[-2], false)?)?;
+        }
+        Ok(sum)
+    }
+
+    /// `alpha * self @ other + beta * addend`, in one kernel where the shapes allow.
+    pub fn matmul_add(&self, other: &Self, addend: &Self, alpha: f32, beta: f32) -> Result<Self> {
+        let plain = self.rank() >= 2 && other.rank() == 2 && self.size() > 0 && other.size() > 0;
+        if plain && self.dtype().is_float() && self.dim(-1)? == other.dim(0)? {
+            let dims = [&self.shape()[..self.rank() - 1], &[other.dim(1)?]].concat();
+            // With more than two axes MLX folds the rows, which only a plain vector survives.
+            let is_row = addend.size() == 1 || addend.shape().last() == Some(&(addend.size() as i64));
+            if *shape::broadcast(&dims, addend.shape())? == *dims && (is_row || self.rank() == 2) {
+                let addend = if is_row { addend.reshape(&[-1])? } else { addend.clone() };
+                return kernel!(mlx_addmm(addend.raw(), self.raw(), other.raw(), alpha, beta));
+            }
+        }
+        self.matmul(other)?.scale(alpha)?.add(addend.scale(beta)?)
+    }
+
+    /// Multiplies by a factor that is often one. Integers truncate.
+    pub fn scale(&self, factor: f32) -> Result<Self> {
+        if factor == 1.0 {
+            Ok(self.clone())
+        } else if self.dtype().is_float() || factor.fract() == 0.0 {
+            self.mul(factor)
+        } else {
+            self.cast(Self::widest_float())?.mul(factor)?.cast(self.dtype())
+        }
+    }
+}

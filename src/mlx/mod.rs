@@ -1,0 +1,37 @@
+//! Safe MLX. Knows no ONNX.
+//!
+//! Every MLX call happens on one thread (see [`on_owner`]), which is why [`Array`] is not `Send`.
+//! MLX kills the process on several ordinary bad inputs, so the guards against those live here,
+//! once for all operators, and so does every choice that depends on the device.
+
+#[macro_use]
+mod array;
+
+mod conv;
+mod cpu;
+mod device;
+mod elementwise;
+mod error;
+mod evaluate;
+mod fuse;
+mod guard;
+mod index;
+mod layout;
+mod matmul;
+pub mod memory;
+mod nn;
+mod owner;
+mod reduce;
+pub mod tally;
+mod transfer;
+
+pub use array::{Array, IntoArray};
+pub use conv::Window;
+pub use device::{Backend, Device, backend};
+pub use evaluate::{Ticket, eval, eval_async, without_evaluating};
+pub use fuse::fused;
+pub use guard::{Check, take_checks};
+pub use nn::Mask;
+pub use owner::{Owned, on_owner};
+pub use reduce::Reduction;
+pub use transfer::{Loans, Memory};

@@ -1,0 +1,140 @@
+//! The one thread that makes every MLX call.
+//!
+//! MLX keeps streams and compiled graphs per thread and never reclaims them, so calling it from the
+//! host's threads would leak a queue for each, and could replay a stale compiled graph.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel, sync_channel};
+use std::{env, process, thread};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Device, device, error};
+
+type Job = Box<dyn FnOnce() + Send>;
+
+struct Owner {
+    jobs: Sender<Job>,
+    process: u32,
+}
+
+static OWNER: OnceLock<std::io::Result<Owner>> = OnceLock::new();
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static IS_OWNER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// MLX reads these once, on first use. The user's own values win.
+const MLX_DEFAULTS: [(&str, &str); 2] = [
+    // TF32 keeps ten bits of mantissa, so float32 answers would stray from the CPU provider's.
+    ("MLX_ENABLE_TF32", "0"),
+    // CUDA's caches otherwise throw once a process has seen enough distinct shapes.
+    ("MLX_ENABLE_CACHE_THRASHING_CHECK", "0"),
+];
+
+fn start() -> std::io::Result<Owner> {
+    keep_library_loaded();
+    for (name, value) in MLX_DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
+        // SAFETY: MLX offers no other way to set these. It happens once, while the host registers
+        // the library, and is as safe as the host's own `setenv` calls.
+        unsafe { env::set_var(name, value) }
+    }
+    let (jobs, queue) = channel::<Job>();
+    thread::Builder::new().name("ort-mlx".into()).stack_size(64 << 20).spawn(move || {
+        IS_OWNER.set(true);
+        error::install_handler();
+        if let Err(error) = device::warm_up() {
+            log::error!("MLX did not start: {error:#}");
+        }
+        // SAFETY: the library is never unloaded. Handlers run in reverse order, so this one comes
+        // before the destructors of the MLX globals that the warm-up made.
+        unsafe { libc::atexit(stop) };
+        for job in queue {
+            if !EXITING.load(Ordering::Acquire) {
+                job();
+            }
+        }
+    })?;
+    Ok(Owner { jobs, process: process::id() })
+}
+
+/// The thread and MLX's callbacks point into this library, so unregistering must not unmap it.
+fn keep_library_loaded() {
+    // SAFETY: `Dl_info` is plain data, and `dladdr` fills in a C string when it succeeds.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(stop as *const libc::c_void, &mut info) != 0 {
+            libc::dlopen(info.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
+    }
+}
+
+/// Lets the job in progress finish and refuses later ones: evaluating during exit crashes.
+extern "C" fn stop() {
+    EXITING.store(true, Ordering::Release);
+    if !IS_OWNER.get() {
+        let _ = submit(|| ());
+    }
+}
+
+fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
+    if IS_OWNER.get() {
+        return Ok(work());
+    }
+    let owner = OWNER.get_or_init(start).as_ref().context("cannot start MLX's thread")?;
+    ensure!(owner.process == process::id(), "MLX does not survive fork; start worker processes by spawning");
+    let (reply, result) = sync_channel(1);
+    // A tuple drops its fields in order, so a job that never runs is gone before the caller wakes.
+    let parts = (work, reply);
+    let job: Box<dyn FnOnce() + Send + '_> = Box::new(move || {
+        let (work, reply) = { parts };
+        let _ = reply.send(catch_unwind(AssertUnwindSafe(work)));
+    });
+    // SAFETY: only the lifetime changes, and this call waits until the job has run or was dropped.
+    let job = unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Job>(job) };
+    owner.jobs.send(job).map_err(|_| anyhow!("MLX's thread has stopped"))?;
+    let outcome = result.recv().map_err(|_| anyhow!("the process is exiting"))?;
+    Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}
+
+/// Runs `work` on MLX's thread, building for `device`, and waits for it.
+pub fn on_owner<R: Send>(device: Device, work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
+    submit(|| device::with(device, work))?
+}
+
+/// A value that holds arrays. Any thread may keep it, but only MLX's thread touches or drops it.
+pub struct Owned<T>(ManuallyDrop<T>);
+
+// SAFETY: the value is made, used and dropped on the owner thread alone.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    pub fn new(value: T) -> Self {
+        assert!(IS_OWNER.get(), "made off MLX's thread");
+        Self(ManuallyDrop::new(value))
+    }
+
+    pub fn get(&self) -> &T {
+        assert!(IS_OWNER.get(), "used off MLX's thread");
+        &self.0
+    }
+
+    fn free(&mut self) {
+        // SAFETY: only `drop` calls this, once.
+        unsafe { ManuallyDrop::drop(&mut self.0) }
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // After a fork or during exit there is no owner, and the value is left to the system.
+        let _ = submit(|| self.free());
+    }
+}

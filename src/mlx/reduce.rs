@@ -1,0 +1,89 @@
+//! Reductions that keep their operand's type, handle empty axes, and do not lose long sums.
+
+use anyhow::{Result, ensure};
+
+use super::array::narrow_all;
+use super::{Array, Device, device, tally};
+use crate::ir::{DType, Number, Shape, shape};
+use crate::sys::mlx::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    Min,
+}
+
+/// The CPU adds float32 in order, which drifts past about this many terms. GPUs add in trees.
+const LONG_SUM: i64 = 4096;
+
+impl Array {
+    pub fn reduce(&self, reduction: Reduction, axes: &[i64], keep_dims: bool) -> Result<Self> {
+        let indices = shape::axes(axes, self.rank())?;
+        let kept = |(axis, &dim): (usize, &i64)| {
+            if indices.contains(&axis) { keep_dims.then_some(1) } else { Some(dim) }
+        };
+        let dims: Shape = self.shape().iter().enumerate().filter_map(kept).collect();
+        if self.size() == 0 {
+            let (least, most) = self.dtype().extremes();
+            let identity = match reduction {
+                Reduction::Sum | Reduction::Mean => Number::Int(0),
+                Reduction::Product => Number::Int(1),
+                Reduction::Max => least,
+                Reduction::Min => most,
+            };
+            return Self::full(&dims, self.dtype(), identity);
+        }
+        let terms: i64 = indices.iter().map(|&axis| self.shape()[axis]).product();
+        if terms == 1 {
+            return self.reshape(&dims);
+        }
+        // Reducing in memory order reads the elements in sequence.
+        if let Some((source, order)) = &self.lineage().transpose_of {
+            let axes: Shape = indices.iter().map(|&axis| order[axis]).collect();
+            return source.reduce(reduction, &axes, true)?.transpose(order)?.reshape(&dims);
+        }
+
+        let raw = narrow_all(axes)?;
+        let apply = |x: &Self, function: unsafe extern "C" fn(_, _, _, _, _, _) -> _| {
+            kernel!(function(x.raw(), raw.as_ptr(), raw.len(), keep_dims))
+        };
+        let sum = |x: &Self| {
+            if x.dtype() == DType::F32 && terms > LONG_SUM && Device::current().evaluates_on_cpu() {
+                let wide = || apply(&x.cast(DType::F64)?, mlx_sum_axes)?.cast(DType::F32);
+                return tally::as_one_kernel(|| device::beneath(wide));
+            }
+            apply(x, mlx_sum_axes)
+        };
+        let reduced = match reduction {
+            Reduction::Max => apply(self, mlx_max_axes)?,
+            Reduction::Min => apply(self, mlx_min_axes)?,
+            Reduction::Product => apply(&self.widen()?, mlx_prod_axes)?,
+            Reduction::Sum => sum(&self.widen()?)?,
+            Reduction::Mean if self.dtype().is_int() && self.dtype().bits() < 64 => {
+                sum(&self.cast(DType::I64)?)?.div(terms)?
+            }
+            Reduction::Mean => sum(&self.widen()?)?.div(terms)?,
+        };
+        reduced.cast(self.dtype())
+    }
+
+    /// Reduces every axis, to a scalar.
+    pub fn reduce_all(&self, reduction: Reduction) -> Result<Self> {
+        self.reduce(reduction, &(0..self.rank() as i64).collect::<Shape>(), false)
+    }
+
+    /// The first index of the largest element along `axis`, which stays, with size one.
+    pub fn argmax(&self, axis: i64) -> Result<Self> {
+        ensure!(self.dim(axis)? > 0, "an empty axis has no largest element");
+        let axis = self.axis(axis)?;
+        if self.size() == 0 {
+            let mut dims = Shape::from_slice(self.shape());
+            dims[axis] = 1;
+            return Self::full(&dims, DType::U32, 0);
+        }
+        kernel!(mlx_argmax_axis(self.raw(), axis as i32, true))
+    }
+}

@@ -1,0 +1,81 @@
+//! Counts the work handed to MLX, which predicts GPU time where none can be measured.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A running total for the whole process.
+pub struct Counter(AtomicU64);
+
+/// MLX calls that launch a kernel; views do not.
+pub static KERNELS: Counter = Counter::new();
+pub static EVALUATIONS: Counter = Counter::new();
+/// Waits in mid-run for a value that the host needs.
+pub static READ_BACKS: Counter = Counter::new();
+/// Bytes copied between the caller's memory and MLX's.
+pub static COPIED_BYTES: Counter = Counter::new();
+
+/// Every counter, by its public name. New ones go at the end.
+pub static COUNTERS: &[(&CStr, &Counter)] = &[
+    (c"kernels", &KERNELS),
+    (c"evaluations", &EVALUATIONS),
+    (c"read_backs", &READ_BACKS),
+    (c"copied_bytes", &COPIED_BYTES),
+];
+
+/// What the kernels built since [`take_built`] will allocate.
+#[derive(Clone, Copy, Default)]
+pub struct Built {
+    pub total_bytes: u64,
+    pub largest_bytes: u64,
+}
+
+thread_local! {
+    static PAUSED: Cell<bool> = const { Cell::new(false) };
+    static BUILT: Cell<Built> = Cell::default();
+}
+
+impl Counter {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn add(&self, amount: usize) {
+        if !PAUSED.get() {
+            self.0.fetch_add(amount as u64, Ordering::Relaxed);
+        }
+    }
+}
+
+/// Records memory that a kernel will allocate, for its result or for its own use.
+pub(super) fn allocates(bytes: usize) {
+    let (built, bytes) = (BUILT.get(), bytes as u64);
+    let total_bytes = built.total_bytes.saturating_add(bytes);
+    BUILT.set(Built { total_bytes, largest_bytes: built.largest_bytes.max(bytes) });
+}
+
+pub fn take_built() -> Built {
+    BUILT.take()
+}
+
+/// Runs `work` without moving the counters. Its memory is still recorded.
+pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
+    struct Resume(bool);
+    impl Drop for Resume {
+        fn drop(&mut self) {
+            PAUSED.set(self.0);
+        }
+    }
+    let _resume = Resume(PAUSED.replace(true));
+    work()
+}
+
+/// Counts all that `work` builds as the one kernel that a GPU would launch for it.
+pub(super) fn as_one_kernel<R>(work: impl FnOnce() -> R) -> R {
+    KERNELS.add(1);
+    uncounted(work)
+}

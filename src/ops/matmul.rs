@@ -1,0 +1,30 @@
+//! Matrix products.
+
+use super::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[op("MatMul", 1.., matmul), op("Gemm", 7.., gemm)];
+
+fn matmul(node: &mut Binder) -> Bound {
+    let (a, b) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?);
+    node.computes(move |frame| frame[a].matmul(&frame[b]))
+}
+
+fn gemm(node: &mut Binder) -> Bound {
+    let (a, b, c) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?, node.optional_tensor(2, NUMERIC)?);
+    let (alpha, beta) = (node.attr_or("alpha", 1.0)?, node.attr_or("beta", 1.0)?);
+    let (flip_a, flip_b) = (node.attr_or("transA", false)?, node.attr_or("transB", false)?);
+    node.computes(move |frame| {
+        let matrix = |x: &Array, flip| {
+            x.dims::<2>().and_then(|_| if flip { x.matrix_transpose() } else { Ok(x.clone()) })
+        };
+        let (a, b) = (matrix(&frame[a], flip_a)?, matrix(&frame[b], flip_b)?);
+        let dims = [a.dim(0)?, b.dim(1)?];
+        match frame.get(c).filter(|_| beta != 0.0) {
+            Some(c) if *shape::broadcast(&dims, c.shape())? != dims => {
+                bail!("cannot add {c} to a product of {dims:?}")
+            }
+            Some(c) => a.matmul_add(&b, c, alpha, beta),
+            None => a.matmul(&b)?.scale(alpha),
+        }
+    })
+}

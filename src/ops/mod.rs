@@ -1,0 +1,133 @@
+//! The operator table. Each family's file lists its own rows; see `docs/adding-an-operator.md`.
+
+mod activation;
+mod arithmetic;
+mod cast;
+mod control_flow;
+mod conv;
+mod gather;
+mod matmul;
+mod norm;
+mod pool;
+mod reduce;
+mod reshape;
+mod rewritten;
+mod slice;
+mod window;
+
+use std::collections::HashMap;
+use std::ops::RangeFrom;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, ensure};
+pub use rewritten::DOMAIN as REWRITTEN;
+
+use crate::bind::Bind;
+use crate::ir::Node;
+
+const FAMILIES: &[&[Operator]] = &[
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
+    cast::OPERATORS,
+    control_flow::OPERATORS,
+    conv::OPERATORS,
+    gather::OPERATORS,
+    matmul::OPERATORS,
+    norm::OPERATORS,
+    pool::OPERATORS,
+    reduce::OPERATORS,
+    reshape::OPERATORS,
+    rewritten::OPERATORS,
+    slice::OPERATORS,
+];
+
+/// What an operator's file imports.
+mod prelude {
+    pub use anyhow::{Context, Result, bail, ensure};
+    pub use itertools::Itertools;
+
+    pub(super) use super::{Operator, op};
+    pub use crate::bind::types::*;
+    pub use crate::bind::{Binder, Bound, Datum, Frame, Operand};
+    pub use crate::ir::shape::{self, Span};
+    pub use crate::ir::{DType, Number, Shape, Tensor};
+    pub use crate::mlx::{Array, Reduction};
+}
+
+struct Operator {
+    domain: &'static str,
+    name: &'static str,
+    /// The definitions that `bind` handles, by the opset in which each appeared.
+    versions: RangeFrom<u32>,
+    /// What it refuses or does differently, for `docs/operators.md`.
+    #[cfg_attr(not(test), allow(dead_code))]
+    limits: &'static str,
+    bind: Bind,
+}
+
+const fn op(name: &'static str, versions: RangeFrom<u32>, bind: Bind) -> Operator {
+    Operator { domain: "", name, versions, limits: "", bind }
+}
+
+impl Operator {
+    const fn domain(self, domain: &'static str) -> Self {
+        Self { domain, ..self }
+    }
+
+    const fn limits(self, limits: &'static str) -> Self {
+        Self { limits, ..self }
+    }
+}
+
+fn table() -> impl Iterator<Item = &'static Operator> {
+    FAMILIES.iter().copied().flatten()
+}
+
+pub fn find(node: &Node) -> Result<Bind> {
+    static BY_NAME: LazyLock<HashMap<(&str, &str), &Operator>> =
+        LazyLock::new(|| table().map(|operator| ((operator.domain, operator.name), operator)).collect());
+    let by_name: &HashMap<(&str, &str), _> = &BY_NAME;
+    let operator = by_name.get(&(&node.domain, &node.op_type)).context("the operator is not implemented")?;
+    ensure!(
+        operator.versions.contains(&node.version),
+        "its opset {} definition is not supported",
+        node.version
+    );
+    Ok(operator.bind)
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+
+    #[test]
+    fn no_operator_is_listed_twice() {
+        assert_eq!(table().map(|operator| (operator.domain, operator.name)).duplicates().collect_vec(), []);
+    }
+
+    /// `UPDATE_DOCS=1 cargo test` rewrites the page.
+    #[test]
+    fn the_operators_page_is_current() {
+        const TABLE_HEAD: &str = "| Domain | Operator | From opset | Limits |\n|---|---|---|---|\n";
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operators.md");
+        let page = std::fs::read_to_string(path).unwrap();
+        let rows = table()
+            .filter(|operator| operator.domain != REWRITTEN)
+            .sorted_by_key(|operator| (operator.domain, operator.name));
+        let rows = rows.map(|Operator { domain, name, versions, limits, .. }| {
+            format!(
+                "| {} | {name} | {} | {limits} |\n",
+                if domain.is_empty() { "ai.onnx" } else { domain },
+                versions.start
+            )
+        });
+        let current = format!("{}{TABLE_HEAD}{}", page.split(TABLE_HEAD).next().unwrap(), rows.format(""));
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(path, &current).unwrap();
+        } else {
+            assert!(page == current, "docs/operators.md is stale; run UPDATE_DOCS=1 cargo test");
+        }
+    }
+}

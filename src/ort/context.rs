@@ -1,0 +1,55 @@
+//! One run's inputs and outputs, in the host's memory.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::{ptr, slice};
+
+use anyhow::{Context as _, Result, ensure};
+use ort_sys::{OrtKernelContext, OrtValue};
+
+use crate::ir::{DType, Shape};
+
+pub struct Context(pub(super) *mut OrtKernelContext);
+
+// SAFETY: the host's thread waits inside `Compute` while one other thread uses the context.
+unsafe impl Sync for Context {}
+
+pub struct Input<'a> {
+    pub dtype: DType,
+    pub shape: Shape,
+    /// Cells, because the caller may have bound an output to the same buffer.
+    pub memory: &'a [Cell<u8>],
+}
+
+/// # Safety
+///
+/// `value` and its bytes must outlive `'a`.
+pub(super) unsafe fn tensor<'a>(value: *const OrtValue) -> Result<Input<'a>> {
+    ensure!(!value.is_null(), "the host passed no tensor");
+    let (mut code, mut dims, mut rank) = (0i32, ptr::null(), 0);
+    // The code is read as an integer, since a newer host has types that the enum lacks.
+    ort!(GetTensorElementTypeAndShapeDataReference(value, (&raw mut code).cast(), &mut dims, &mut rank))?;
+    let dtype = DType::from_onnx(code.into()).context("the tensor is not numeric")?;
+    let size = get!(GetTensorSizeInBytes(value) -> 0usize)?;
+    let data = get!(GetTensorData(value) -> ptr::null::<c_void>())?;
+    // SAFETY: the host just described these dimensions and bytes.
+    unsafe {
+        let memory = if size == 0 { &[] } else { slice::from_raw_parts(data.cast(), size) };
+        Ok(Input { dtype, shape: (0..rank).map(|axis| *dims.add(axis)).collect(), memory })
+    }
+}
+
+impl Context {
+    pub fn input(&self, index: usize) -> Result<Input<'_>> {
+        let value = get!(KernelContext_GetInput(self.0, index) -> ptr::null::<OrtValue>())?;
+        // SAFETY: inputs live as long as the context.
+        unsafe { tensor(value) }
+    }
+
+    /// The output's buffer, which the first call allocates unless the caller bound one.
+    pub fn output(&self, index: usize, shape: &[i64]) -> Result<&[Cell<u8>]> {
+        let value = get!(KernelContext_GetOutput(self.0, index, shape.as_ptr(), shape.len()) -> ptr::null::<OrtValue>())?;
+        // SAFETY: outputs live as long as the context.
+        Ok(unsafe { tensor(value) }?.memory)
+    }
+}

@@ -1,0 +1,257 @@
+//! Copies the host's graphs into our own.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_char;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use ort_sys::{
+    OrtGraph, OrtNode, OrtOpAttr, OrtOpAttrType, OrtTensorTypeAndShapeInfo, OrtTypeInfo, OrtValue,
+    OrtValueInfo,
+};
+
+use super::api::{api, text};
+use super::context::tensor;
+use super::{Offer, initializer};
+use crate::ir::{Attribute, Body, Constant, DType, Graph, Node, Shape, Tensor, Value, ValueId, shape};
+
+/// Imports the graphs of one callback. Their constants can be read until it is dropped.
+#[derive(Default)]
+pub(super) struct Importer {
+    callback: Arc<()>,
+    /// By name, so that partitions share them.
+    constants: HashMap<String, Arc<Constant>>,
+}
+
+/// One graph in the making.
+struct Scope<'a> {
+    importer: &'a mut Importer,
+    handle: *const OrtGraph,
+    graph: Graph,
+    ids: HashMap<String, ValueId>,
+}
+
+macro_rules! get_text {
+    ($function:ident($object:expr)) => {
+        get!($function($object) -> null::<c_char>()).map(text)
+    };
+}
+
+impl Importer {
+    fn scope(&mut self, handle: *const OrtGraph) -> Scope<'_> {
+        Scope { importer: self, handle, graph: Graph::default(), ids: HashMap::new() }
+    }
+
+    /// Also returns the host's handle for each node.
+    pub fn offer(&mut self, graph: *const OrtGraph) -> Result<(Offer, Vec<*const OrtNode>)> {
+        let mut scope = self.scope(graph);
+        let nodes = scope.add_nodes()?;
+        scope.graph.outputs = scope.values(&list!(Graph_GetNumOutputs, Graph_GetOutputs, graph)?)?;
+        let taken = nodes
+            .iter()
+            .map(|&node| Ok(!get_text!(Node_GetEpName(node))?.is_empty()))
+            .collect::<Result<_>>()?;
+        let offered = scope.graph;
+
+        let parent_node = get!(Graph_GetParentNode(graph) -> null::<OrtNode>())?;
+        let mut parent = None;
+        if !parent_node.is_null() {
+            let mut outer = Self { callback: self.callback.clone(), constants: HashMap::new() };
+            let mut scope = outer.scope(graph);
+            scope.add_node(parent_node)?;
+            scope.graph.outputs = scope.graph.nodes[0].writes().collect();
+            parent = Some(scope.graph);
+        }
+        Ok((Offer { graph: offered, taken, parent }, nodes))
+    }
+
+    /// Inputs and outputs follow the fused node's order, as each run's do.
+    pub fn partition(&mut self, graph: *const OrtGraph, fused: *const OrtNode) -> Result<Graph> {
+        let mut scope = self.scope(graph);
+        scope.add_nodes()?;
+        scope.graph.inputs = scope.values(&list!(Node_GetNumInputs, Node_GetInputs, fused)?)?;
+        scope.graph.outputs = scope.values(&list!(Node_GetNumOutputs, Node_GetOutputs, fused)?)?;
+        Ok(scope.graph)
+    }
+}
+
+impl Scope<'_> {
+    fn value(&mut self, info: *const OrtValueInfo) -> Result<ValueId> {
+        let name = get_text!(GetValueInfoName(info))?;
+        if let Some(&id) = self.ids.get(&name) {
+            return Ok(id);
+        }
+        let (dtype, declared) = tensor_type(info)?;
+        let mut constant = None;
+        if let Some(dtype) = dtype
+            && get!(ValueInfo_IsConstantInitializer(info) -> false)?
+        {
+            if !self.importer.constants.contains_key(&name) {
+                let callback = Arc::downgrade(&self.importer.callback);
+                let new = initializer::constant(self.handle, info, dtype, declared.clone(), callback);
+                self.importer
+                    .constants
+                    .insert(name.clone(), Arc::new(new.with_context(|| format!("weight {name:?}"))?));
+            }
+            constant = self.importer.constants.get(&name).cloned();
+        }
+        Ok(self.add_value(Value { name, dtype, constant, declared_shape: declared }))
+    }
+
+    fn add_value(&mut self, value: Value) -> ValueId {
+        self.ids.insert(value.name.clone(), self.graph.values.len());
+        self.graph.add_value(value)
+    }
+
+    fn values(&mut self, infos: &[*const OrtValueInfo]) -> Result<Vec<ValueId>> {
+        infos.iter().map(|&info| self.value(info)).collect()
+    }
+
+    fn optional_values(&mut self, infos: &[*const OrtValueInfo]) -> Result<Vec<Option<ValueId>>> {
+        infos.iter().map(|&info| (!info.is_null()).then(|| self.value(info)).transpose()).collect()
+    }
+
+    fn add_nodes(&mut self) -> Result<Vec<*const OrtNode>> {
+        let nodes = list!(Graph_GetNumNodes, Graph_GetNodes, self.handle)?;
+        nodes.iter().try_for_each(|&node| self.add_node(node))?;
+        Ok(nodes)
+    }
+
+    fn add_node(&mut self, handle: *const OrtNode) -> Result<()> {
+        let mut node = Node {
+            name: get_text!(Node_GetName(handle))?,
+            domain: Some(get_text!(Node_GetDomain(handle))?)
+                .filter(|domain| domain != "ai.onnx")
+                .unwrap_or_default(),
+            op_type: get_text!(Node_GetOperatorType(handle))?,
+            version: get!(Node_GetSinceVersion(handle) -> 0i32)?.try_into().unwrap_or(0),
+            inputs: self.optional_values(&list!(Node_GetNumInputs, Node_GetInputs, handle)?)?,
+            outputs: self.optional_values(&list!(Node_GetNumOutputs, Node_GetOutputs, handle)?)?,
+            attributes: Vec::new(),
+        };
+        if node.name.is_empty() {
+            let first_output = node.writes().next();
+            node.name = first_output.map(|output| self.graph.values[output].name.clone()).unwrap_or_default();
+        }
+        for attribute in list!(Node_GetNumAttributes, Node_GetAttributes, handle)? {
+            if let Some(value) = read_attribute(attribute) {
+                node.attributes.push((get_text!(OpAttr_GetName(attribute))?, value));
+            }
+        }
+        let count = get!(Node_GetNumSubgraphs(handle) -> 0usize)?;
+        if count > 0 {
+            let visible = self.values(&list!(Node_GetNumImplicitInputs, Node_GetImplicitInputs, handle)?)?;
+            let (mut bodies, mut names) = (vec![null(); count], vec![null(); count]);
+            ort!(Node_GetSubgraphs(handle, bodies.as_mut_ptr(), count, names.as_mut_ptr()))?;
+            for (body, name) in bodies.into_iter().zip(names) {
+                node.attributes.push((text(name), Attribute::Body(Arc::new(self.body(body, &visible)?))));
+            }
+        }
+        self.graph.nodes.push(node);
+        Ok(())
+    }
+
+    /// `visible` are the values of this graph that the body's node says its bodies use.
+    fn body(&mut self, handle: *const OrtGraph, visible: &[ValueId]) -> Result<Body> {
+        let inputs = list!(Graph_GetNumInputs, Graph_GetInputs, handle)?;
+        let mut defined =
+            [inputs.clone(), list!(Graph_GetNumInitializers, Graph_GetInitializers, handle)?].concat();
+        for node in list!(Graph_GetNumNodes, Graph_GetNodes, handle)? {
+            defined.extend(list!(Node_GetNumOutputs, Node_GetOutputs, node)?);
+        }
+        let own_names =
+            defined.into_iter().filter(|info| !info.is_null()).map(|info| get_text!(GetValueInfoName(info)));
+        let own_names: HashSet<_> = own_names.collect::<Result<_>>()?;
+
+        // Sibling bodies may give different weights the same name.
+        let mut importer = Importer { callback: self.importer.callback.clone(), constants: HashMap::new() };
+        let mut scope = importer.scope(handle);
+        scope.graph.inputs = scope.values(&inputs)?;
+        let mut captures = Vec::new();
+        for &outer in visible {
+            let value = &self.graph.values[outer];
+            if !own_names.contains(&value.name) {
+                let inner = scope.add_value(value.clone());
+                if value.constant.is_none() {
+                    scope.graph.inputs.push(inner);
+                    captures.push(outer);
+                }
+            }
+        }
+        scope.add_nodes()?;
+        scope.graph.outputs = scope.values(&list!(Graph_GetNumOutputs, Graph_GetOutputs, handle)?)?;
+        Ok(Body { graph: scope.graph, captures })
+    }
+}
+
+/// The element type if the value is a numeric tensor, and its shape if the graph states one.
+fn tensor_type(info: *const OrtValueInfo) -> Result<(Option<DType>, Option<Shape>)> {
+    const TENSOR: i32 = ort_sys::ONNXType::ONNX_TYPE_TENSOR as i32;
+    // The host fails this call for a value whose type it could not infer.
+    let type_info = get!(GetValueInfoTypeInfo(info) -> null::<OrtTypeInfo>()).unwrap_or(null());
+    if type_info.is_null() || get!(GetOnnxTypeFromTypeInfo(type_info) -> 0i32)? != TENSOR {
+        return Ok((None, None));
+    }
+    let tensor = get!(CastTypeInfoToTensorInfo(type_info) -> null::<OrtTensorTypeAndShapeInfo>())?;
+    let mut dims = Shape::from_elem(0, get!(GetDimensionsCount(tensor) -> 0usize)?);
+    ort!(GetDimensions(tensor, dims.as_mut_ptr(), dims.len()))?;
+    // SAFETY: the description lives as long as the graph.
+    let has_shape = unsafe { (api().TensorTypeAndShape_HasShape)(tensor) };
+    Ok((DType::from_onnx(get!(GetTensorElementType(tensor) -> 0i32)?.into()), has_shape.then_some(dims)))
+}
+
+/// `None` for a graph, which is listed apart.
+fn read_attribute(attribute: *const OrtOpAttr) -> Option<Attribute> {
+    use OrtOpAttrType::*;
+    let Ok(kind) = get!(OpAttr_GetType(attribute) -> ORT_OP_ATTR_UNDEFINED) else {
+        return Some(Attribute::Other);
+    };
+    let bytes = || -> Result<Vec<u8>> {
+        let mut size = 0;
+        // With no buffer, the call fails and reports the size that it needs.
+        let _ = ort!(ReadOpAttr(attribute, kind, null_mut(), 0, &mut size));
+        let mut words = vec![0u64; size.div_ceil(8)];
+        ort!(ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), size, &mut size))?;
+        Ok(words.into_iter().flat_map(u64::to_ne_bytes).take(size).collect())
+    };
+    let ints = || {
+        bytes()
+            .map(|bytes| bytes.as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word)).collect::<Vec<_>>())
+    };
+    let floats = || {
+        bytes()
+            .map(|bytes| bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect::<Vec<_>>())
+    };
+    let string = || bytes().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let read = match kind {
+        ORT_OP_ATTR_GRAPH => return None,
+        ORT_OP_ATTR_INT => ints().map(|ints| Attribute::Int(ints[0])),
+        ORT_OP_ATTR_INTS => ints().map(Attribute::Ints),
+        ORT_OP_ATTR_FLOAT => floats().map(|floats| Attribute::Float(floats[0])),
+        ORT_OP_ATTR_FLOATS => floats().map(Attribute::Floats),
+        ORT_OP_ATTR_STRING => string().map(Attribute::String),
+        ORT_OP_ATTR_STRINGS => {
+            string().map(|all| Attribute::Strings(all.split_terminator('\0').map(Into::into).collect()))
+        }
+        ORT_OP_ATTR_TENSOR => read_tensor(attribute).map(Attribute::Tensor),
+        ORT_OP_ATTR_UNDEFINED => Ok(Attribute::Other),
+    };
+    Some(read.unwrap_or(Attribute::Other))
+}
+
+fn read_tensor(attribute: *const OrtOpAttr) -> Result<Tensor> {
+    let value = get!(OpAttr_GetTensorAttributeAsOrtValue(attribute) -> null_mut::<OrtValue>())?;
+    // SAFETY: the value is ours, and is released only after its bytes are copied.
+    let copy = unsafe { tensor(value) }.and_then(|stored| {
+        let mut bytes: Vec<u8> = stored.memory.iter().map(std::cell::Cell::get).collect();
+        if stored.dtype.bits() < 8 {
+            let packed = std::mem::replace(&mut bytes, vec![0; shape::element_count(&stored.shape)?]);
+            stored.dtype.unpack(&packed, &mut bytes);
+        }
+        Tensor::from_bytes(stored.dtype, &stored.shape, bytes)
+    });
+    // SAFETY: as above.
+    unsafe { (api().ReleaseValue)(value) };
+    copy
+}

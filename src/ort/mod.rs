@@ -1,0 +1,65 @@
+//! ONNX Runtime's plugin ABI, made safe. Knows no MLX.
+
+#[macro_use]
+mod api;
+
+mod context;
+mod ep;
+mod factory;
+mod import;
+mod initializer;
+
+use anyhow::Result;
+pub use api::Logger;
+pub use context::{Context, Input};
+pub use factory::{create_factory, release_factory};
+pub use ort_sys::OrtErrorCode as Code;
+
+use crate::ir::Graph;
+
+/// An error with the status code that the host will see.
+pub struct Failure(pub Code, pub anyhow::Error);
+
+// Not `ORT_EP_FAIL`: on that, Python moves the session to the CPU provider for good.
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self(Code::ORT_FAIL, error)
+    }
+}
+
+/// What the provider runs on.
+pub struct Hardware {
+    /// The PCI vendor of the GPU, if it uses one.
+    pub gpu_vendor: Option<u32>,
+    pub metadata: Vec<(&'static str, String)>,
+}
+
+/// A graph whose nodes the provider may claim. Its constants can be read only during the call.
+pub struct Offer {
+    pub graph: Graph,
+    /// For each node, whether a provider has it already.
+    pub taken: Vec<bool>,
+    /// For a branch or loop body, a graph of just the node that it belongs to.
+    pub parent: Option<Graph>,
+}
+
+/// One session's execution provider.
+pub trait Provider: Sized + Sync {
+    const NAME: &'static std::ffi::CStr;
+
+    /// A compiled partition.
+    type Kernel: Send + Sync;
+
+    fn hardware() -> Result<Hardware>;
+
+    /// `config` is the session's, provider options included.
+    fn new(config: &[(String, String)], logger: &Logger) -> Result<Self, Failure>;
+
+    /// Groups of node indices, each to be fused.
+    fn claim(&self, offer: &Offer) -> Result<Vec<Vec<usize>>>;
+
+    /// One kernel for each partition. Their constants can be read only during the call.
+    fn compile(&self, partitions: Vec<Graph>) -> Result<Vec<Self::Kernel>>;
+
+    fn run(kernel: &Self::Kernel, context: &Context) -> Result<()>;
+}

@@ -1,0 +1,62 @@
+//! `(x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon) * gain + bias`.
+
+use super::Matcher;
+use crate::ir::{Attribute, Node, ValueId};
+
+/// The operand and the axes of a mean that keeps its dimensions.
+fn mean(graph: &Matcher, node: &Node) -> Option<(ValueId, Vec<i64>)> {
+    if !node.is_standard("ReduceMean") || matches!(node.attribute("keepdims"), Some(Attribute::Int(0))) {
+        return None;
+    }
+    let axes = match node.attribute("axes") {
+        Some(Attribute::Ints(axes)) => axes.clone(),
+        _ => graph.constant((*node.inputs.get(1)?)?)?.load().ok()?.ints(),
+    };
+    (!axes.is_empty()).then_some((node.inputs[0]?, axes))
+}
+
+/// `x` and the axes of `x - mean(x)`.
+fn centering(graph: &Matcher, centered: ValueId) -> Option<(ValueId, Vec<i64>)> {
+    let [x, average] = graph.producer(centered)?.operands("Sub")?;
+    mean(graph, graph.producer(average)?).filter(|(of, _)| *of == x)
+}
+
+pub fn normalization(graph: &Matcher, last: &Node) -> Option<Node> {
+    let [centered, deviation] = last.operands("Div")?;
+    let [shifted] = graph.inner(deviation)?.operands("Sqrt")?;
+    let (variance, epsilon) = graph
+        .inner(shifted)?
+        .either_way("Add", |variance, epsilon| Some((variance, graph.scalar(epsilon)?)))?;
+    let (squares, variance_axes) = mean(graph, graph.inner(variance)?)?;
+    let square = graph.inner(squares)?;
+    let by_power = square.operands("Pow").filter(|&[_, exponent]| graph.scalar(exponent) == Some(2.0));
+    let [squared, _] = by_power.or(square.operands("Mul").filter(|[a, b]| a == b))?;
+
+    let (x, axes) = centering(graph, centered)?;
+    (centering(graph, squared)? == (x, variance_axes.clone()) && axes == variance_axes).then(|| {
+        Node::rewritten(
+            "Normalize",
+            &[Some(x), None, None],
+            [("axes", Attribute::Ints(axes)), ("epsilon", Attribute::Float(epsilon as f32))],
+        )
+    })
+}
+
+/// Makes a constant operand of `last` the normalization's input at `index`.
+fn absorb(graph: &Matcher, last: &Node, op_type: &str, index: usize) -> Option<Node> {
+    last.either_way(op_type, |normalized, operand| {
+        let is_open =
+            |node: &&Node| node.is_rewritten("Normalize") && node.inputs[index..].iter().all(Option::is_none);
+        let mut node = graph.constant(operand).and(graph.inner(normalized)).filter(is_open)?.clone();
+        node.inputs[index] = Some(operand);
+        Some(node)
+    })
+}
+
+pub fn gain(graph: &Matcher, last: &Node) -> Option<Node> {
+    absorb(graph, last, "Mul", 1)
+}
+
+pub fn bias(graph: &Matcher, last: &Node) -> Option<Node> {
+    absorb(graph, last, "Add", 2)
+}

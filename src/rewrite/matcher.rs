@@ -1,0 +1,97 @@
+//! Questions that patterns ask of a graph. Each answers `None` for "no match".
+
+use crate::ir::{Attribute, Constant, Graph, Node, ValueId};
+use crate::ops::REWRITTEN;
+
+pub struct Matcher<'a> {
+    graph: &'a Graph,
+    producers: Vec<Option<usize>>,
+    pub uses: Vec<usize>,
+}
+
+impl<'a> Matcher<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        Self { graph, producers: graph.producers(), uses: graph.use_counts() }
+    }
+
+    /// The node that makes the value, however many use it.
+    pub fn producer(&self, value: ValueId) -> Option<&'a Node> {
+        Some(&self.graph.nodes[self.producers[value]?])
+    }
+
+    /// The node that makes the value, if nothing outside the pattern uses it: fusing would otherwise
+    /// compute it twice.
+    pub fn inner(&self, value: ValueId) -> Option<&'a Node> {
+        self.producer(value).filter(|_| self.uses[value] == 1)
+    }
+
+    pub fn constant(&self, value: ValueId) -> Option<&'a Constant> {
+        self.graph.values[value].constant.as_deref()
+    }
+
+    /// A constant without dimensions, which cannot change a result's rank.
+    pub fn scalar(&self, value: ValueId) -> Option<f64> {
+        Some(self.constant(value).filter(|constant| constant.shape.is_empty())?.load().ok()?.floats()[0])
+    }
+
+    /// Whether the value is this scalar, as closely as its type can hold it.
+    pub fn is(&self, value: ValueId, expected: f64) -> bool {
+        let slack =
+            if self.graph.values[value].dtype.is_some_and(|dtype| dtype.is_half()) { 4e-3 } else { 1e-6 };
+        self.scalar(value).is_some_and(|scalar| (scalar - expected).abs() <= slack * expected.abs())
+    }
+
+    /// The other operand of a commutative `op_type` node that has this scalar as one.
+    pub fn beside(&self, node: &Node, op_type: &str, scalar: f64) -> Option<ValueId> {
+        node.either_way(op_type, |a, b| self.is(b, scalar).then_some(a))
+    }
+
+    /// The operand and the factor of a multiplication or division by a scalar.
+    pub fn scaled(&self, node: &Node) -> Option<(ValueId, f64)> {
+        let divided = || node.operands("Div").and_then(|[x, divisor]| Some((x, 1.0 / self.scalar(divisor)?)));
+        node.either_way("Mul", |x, factor| Some((x, self.scalar(factor)?))).or_else(divided)
+    }
+}
+
+impl Node {
+    /// A node of the rewrites' own domain. Its name and outputs are filled in later.
+    pub(super) fn rewritten<const N: usize>(
+        op_type: &str,
+        inputs: &[Option<ValueId>],
+        attributes: [(&str, Attribute); N],
+    ) -> Self {
+        let attributes = attributes.map(|(name, attribute)| (name.to_owned(), attribute)).into();
+        Self {
+            domain: REWRITTEN.into(),
+            op_type: op_type.into(),
+            version: 1,
+            inputs: inputs.into(),
+            attributes,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_rewritten(&self, op_type: &str) -> bool {
+        self.domain == REWRITTEN && self.op_type == op_type
+    }
+
+    pub(super) fn is_standard(&self, op_type: &str) -> bool {
+        self.domain.is_empty() && self.op_type == op_type
+    }
+
+    /// The inputs of an `ai.onnx` node of this type that has exactly `N`.
+    pub(super) fn operands<const N: usize>(&self, op_type: &str) -> Option<[ValueId; N]> {
+        self.is_standard(op_type)
+            .then(|| self.inputs.iter().copied().collect::<Option<Vec<_>>>()?.try_into().ok())?
+    }
+
+    /// Tries a commutative node's operands in both orders.
+    pub(super) fn either_way<T>(
+        &self,
+        op_type: &str,
+        f: impl Fn(ValueId, ValueId) -> Option<T>,
+    ) -> Option<T> {
+        let [a, b] = self.operands(op_type)?;
+        f(a, b).or_else(|| f(b, a))
+    }
+}

@@ -1,0 +1,57 @@
+//! Finds, in a plain export, the patterns that MLX has fused calls for.
+//!
+//! The provider sees a graph before ONNX Runtime's own fusions. A rewrite emits ordinary nodes, and
+//! is dropped if they do not bind, so it never changes what is supported.
+
+mod attention;
+mod gelu;
+mod layer_norm;
+mod linear;
+mod matcher;
+
+use std::sync::Arc;
+
+use matcher::Matcher;
+
+use crate::bind::Rules;
+use crate::ir::{Attribute, Graph, Node};
+
+/// Looks back from a pattern's last node, and returns the node to take its place.
+type Pattern = fn(&Matcher, &Node) -> Option<Node>;
+
+/// In order. Those without a name only extend an earlier one's result, and are not reported.
+const PATTERNS: &[(Option<&str>, Pattern)] = &[
+    (Some("layer norm"), layer_norm::normalization),
+    (None, layer_norm::gain),
+    (None, layer_norm::bias),
+    (Some("gelu"), gelu::erf_form),
+    (Some("attention"), attention::scaled_dot_product),
+    (Some("linear"), linear::matmul_with_bias),
+];
+
+/// Rewrites the graph and its bodies, and names each rewrite made.
+pub fn apply(graph: &mut Graph, rules: &Rules) -> Vec<&'static str> {
+    let mut applied = Vec::new();
+    graph.prune();
+    for (_, attribute) in graph.nodes.iter_mut().flat_map(|node| &mut node.attributes) {
+        if let Attribute::Body(body) = attribute {
+            applied.extend(apply(&mut Arc::make_mut(body).graph, rules));
+        }
+    }
+    for &(name, pattern) in PATTERNS {
+        let matcher = Matcher::new(graph);
+        let replace = |(index, last): (usize, &Node)| {
+            let node =
+                Node { name: last.name.clone(), outputs: last.outputs.clone(), ..pattern(&matcher, last)? };
+            rules.bind_node(graph, &node, &matcher.uses).is_ok().then_some((index, node))
+        };
+        let replacements: Vec<_> = graph.nodes.iter().enumerate().filter_map(replace).collect();
+        for (index, node) in replacements {
+            graph.nodes[index] = node;
+            applied.extend(name);
+        }
+        graph.prune();
+    }
+    attention::keep_masks_finite(graph);
+    applied
+}

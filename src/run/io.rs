@@ -1,0 +1,99 @@
+//! Runs a partition on the caller's inputs and outputs.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ptr;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::pacer::Pacer;
+use super::{Program, executor};
+use crate::bind::Datum;
+use crate::ir::Shape;
+use crate::mlx::{Array, Loans, Memory, tally};
+use crate::ort::{Context, Input};
+use crate::planner::InPlace;
+
+/// Below this, copying an input is cheaper than wrapping it.
+const LEAST_BORROWED_BYTES: usize = 64 << 10;
+
+fn inputs<'a>(program: &Program, context: &'a Context) -> Result<Vec<Input<'a>>> {
+    (0..program.flow.inputs.len()).map(|index| context.input(index)).collect()
+}
+
+pub fn input_shapes(program: &Program, context: &Context) -> Result<Vec<Shape>> {
+    Ok(inputs(program, context)?.into_iter().map(|input| input.shape).collect())
+}
+
+/// The inputs as arrays, on the caller's own memory where that pays.
+pub(super) fn lend<'a>(
+    program: &Program,
+    context: &'a Context,
+    loans: &Loans<'a>,
+) -> Result<Vec<(Array, Memory<'a>)>> {
+    let updated =
+        program.plan.steps.iter().flat_map(|step| &step.in_place).map(|update| update.operand).collect_vec();
+    let lend = |(Input { dtype, shape, memory }, value): (Input<'a>, &usize)| {
+        let borrow = memory.len() >= LEAST_BORROWED_BYTES || updated.contains(value);
+        Ok((
+            if borrow { loans.borrow(dtype, &shape, memory) } else { loans.copy(dtype, &shape, memory) }?,
+            memory,
+        ))
+    };
+    inputs(program, context)?.into_iter().zip(&program.flow.inputs).map(lend).collect()
+}
+
+pub fn run(program: &Program, context: &Context) -> Result<()> {
+    // Declared first and so dropped last: after `loans` has waited for the device, also on errors.
+    let mut pins = HashMap::new();
+    let loans = Loans::default();
+    tally::take_built();
+
+    let lent = lend(program, context, &loans)?;
+    let mut by_value: HashMap<_, _> = program.flow.inputs.iter().copied().zip(lent.iter().cloned()).collect();
+    pins.extend(program.plan.pinned.iter().filter_map(|value| by_value.remove_entry(value)));
+    drop(by_value);
+
+    // An input may be overwritten only if the caller bound its updated self to the same buffer.
+    let mut unpin = |update: &InPlace, result: &Datum| {
+        let output = program.flow.outputs.iter().position(|&output| output == update.result);
+        if let (Some((array, memory)), Some(output)) = (pins.get(&update.operand), output)
+            && array.shape() == result.shape()
+            && ptr::eq(context.output(output, result.shape())?, *memory)
+            && pins.values().filter(|(_, other)| overlap(memory, other)).count() == 1
+        {
+            pins.remove(&update.operand);
+        }
+        Ok(())
+    };
+    let pacer = RefCell::new(Pacer::new());
+    let inputs = lent.into_iter().map(|(array, _)| array.into()).collect();
+    let outputs = executor::execute(program, inputs, &pacer, &mut unpin)?;
+
+    let outputs: Vec<_> = outputs.into_iter().map(|datum| datum.array()?.contiguous()).try_collect()?;
+    pacer.into_inner().finish(outputs.iter().collect())?;
+    deliver(program, context, outputs)
+}
+
+fn overlap(a: Memory, b: Memory) -> bool {
+    let (a, b) = (a.as_ptr_range(), b.as_ptr_range());
+    a.start < b.end && b.start < a.end
+}
+
+fn deliver(program: &Program, context: &Context, mut outputs: Vec<Array>) -> Result<()> {
+    let targets: Vec<_> = outputs
+        .iter()
+        .enumerate()
+        .map(|(index, array)| context.output(index, array.shape()))
+        .try_collect()?;
+    // A result may be a view of an input whose buffer the caller also bound to another output.
+    for (index, array) in outputs.iter_mut().enumerate() {
+        let source = array.memory()?;
+        if targets.iter().enumerate().any(|(other, target)| other != index && overlap(source, target)) {
+            *array = Array::from_tensor(&array.to_tensor()?)?;
+        }
+    }
+    let typed = outputs.iter().zip(&program.outputs).zip(targets);
+    typed.into_iter().try_for_each(|((array, (_, dtype)), target)| array.copy_to(*dtype, target))
+}

@@ -1,0 +1,94 @@
+//! Decides when the graph built so far is handed to the device.
+//!
+//! MLX allocates for everything that it has been given, however far behind the device is. Handing
+//! over a window at a time, and waiting for the one before, keeps the device busy and memory bounded.
+
+use std::mem;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+
+use crate::budget;
+use crate::mlx::memory::{self, Limit};
+use crate::mlx::{self, Array, Check, Ticket};
+
+/// Bytes of results in one evaluation, unless a single step has more.
+const WINDOW: u64 = 16 << 20;
+
+/// Even a step on scalars takes memory for its part of the graph.
+const LEAST_STEP_COST: u64 = 4 << 10;
+
+/// A check, with the label of the node that raised it.
+type Raised = (Check, String);
+
+pub(super) struct Pacer {
+    limit: Option<u64>,
+    pending_bytes: u64,
+    pending_checks: Vec<Raised>,
+    in_flight: Option<(Ticket, Vec<Raised>)>,
+}
+
+impl Pacer {
+    pub fn new() -> Self {
+        let limit = budget::in_force(Limit::Memory).map(|bytes| bytes as u64);
+        Self { limit, pending_bytes: 0, pending_checks: Vec::new(), in_flight: None }
+    }
+
+    /// Makes room for a step that was just built and will allocate `bytes`. `live` gives the arrays
+    /// from before the step that are still needed, and `must_follow` has them scheduled first.
+    /// Returns whether they were handed over.
+    pub fn admit<'a>(
+        &mut self,
+        label: &str,
+        bytes: u64,
+        must_follow: bool,
+        live: impl FnOnce() -> Vec<&'a Array>,
+    ) -> Result<bool> {
+        let wanted = self.pending_bytes.saturating_add(bytes);
+        let over_limit = match self.limit {
+            Some(limit) if bytes > 0 => wanted.saturating_add(memory::active_bytes()? as u64) > limit,
+            _ => false,
+        };
+        let cut = self.pending_bytes > 0 && (must_follow || over_limit || bytes > 0 && wanted > WINDOW);
+        if cut {
+            self.cut(live())?;
+        }
+        if over_limit {
+            self.wait()?;
+        }
+        self.pending_bytes = self.pending_bytes.saturating_add(bytes.max(LEAST_STEP_COST));
+        self.pending_checks.extend(mlx::take_checks().into_iter().map(|check| (check, label.to_owned())));
+        Ok(cut)
+    }
+
+    /// Starts evaluating `live`, then waits for the evaluation before.
+    pub fn cut(&mut self, live: Vec<&Array>) -> Result<()> {
+        let checks = mem::take(&mut self.pending_checks);
+        let ticket = mlx::eval_async(&with_checks(live, &checks))?;
+        self.wait()?;
+        (self.in_flight, self.pending_bytes) = (Some((ticket, checks)), 0);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let Some((ticket, checks)) = self.in_flight.take() else { return Ok(()) };
+        ticket.wait()?;
+        verdict(&checks)
+    }
+
+    /// Evaluates `results` and everything outstanding.
+    pub fn finish(&mut self, results: Vec<&Array>) -> Result<()> {
+        let checks = mem::take(&mut self.pending_checks);
+        mlx::eval(&with_checks(results, &checks))?;
+        self.wait()?;
+        verdict(&checks)
+    }
+}
+
+fn with_checks<'a>(arrays: Vec<&'a Array>, checks: &'a [Raised]) -> Vec<&'a Array> {
+    arrays.into_iter().chain(checks.iter().map(|(check, _)| &check.failed)).collect_vec()
+}
+
+fn verdict(checks: &[Raised]) -> Result<()> {
+    checks.iter().try_for_each(|(check, label)| check.verdict().with_context(|| label.clone()))
+}

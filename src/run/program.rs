@@ -1,0 +1,82 @@
+//! A graph made ready to run: its steps, its loaded weights and its plan.
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+
+use super::Weights;
+use super::step::{Fetch, Step};
+use crate::bind::{Lowering, Need, Source};
+use crate::ir::{DType, Graph, Node};
+use crate::planner::{self, Access, Dataflow, Plan};
+
+pub struct Program {
+    pub(super) steps: Vec<Step>,
+    pub(super) outputs: Vec<(Fetch, DType)>,
+    pub(super) flow: Dataflow,
+    pub(super) plan: Plan,
+}
+
+impl Program {
+    /// `lowerings` has one entry for each of the graph's nodes.
+    pub fn load(graph: &Graph, lowerings: Vec<Lowering>, weights: &mut Weights) -> Result<Self> {
+        let uses = graph.use_counts();
+        let load_step = |(node, lowering): (&Node, _)| {
+            Step::load(graph, node, &uses, lowering, weights).with_context(|| node.to_string())
+        };
+        let steps: Vec<_> = graph.nodes.iter().zip(lowerings).map(load_step).try_collect()?;
+        let load_output = |&output: &usize| {
+            let value = &graph.values[output];
+            let source = value.constant.clone().map_or(Source::Value(output), Source::Constant);
+            let dtype =
+                value.dtype.with_context(|| format!("output {:?} is not a numeric tensor", value.name))?;
+            anyhow::Ok((Fetch::load(&source, Need::Datum, weights)?, dtype))
+        };
+        let outputs = graph.outputs.iter().map(load_output).try_collect()?;
+        let flow = dataflow(graph, &steps);
+        Ok(Self { plan: Plan::new(&flow), steps, outputs, flow })
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+fn dataflow(graph: &Graph, steps: &[Step]) -> Dataflow {
+    // Constants have no lifetimes, so one value stands for those on the host and one for the rest.
+    let (host_constant, device_constant) = (graph.values.len(), graph.values.len() + 1);
+    let mut flow = Dataflow {
+        value_count: graph.values.len() + 2,
+        inputs: graph.inputs.clone(),
+        outputs: graph.outputs.clone(),
+        host_constants: vec![host_constant],
+        ..Dataflow::default()
+    };
+    let value_of = |fetch: &Fetch| match fetch {
+        Fetch::Value(value) => *value,
+        Fetch::Constant(datum) if datum.on_host().is_some() => host_constant,
+        _ => device_constant,
+    };
+    for step in steps {
+        let mut reads = Vec::new();
+        for (fetch, need) in step.operands.iter().flatten() {
+            let access = match need {
+                Need::Array | Need::Datum => Access::Data,
+                Need::Ints | Need::Floats | Need::Tensor => Access::Host,
+                Need::Shape => Access::Shape,
+            };
+            reads.extend(fetch.leaves().into_iter().map(|leaf| (value_of(leaf), access)));
+        }
+        let operand = |index: usize| {
+            step.operands[index].as_ref().map_or(device_constant, |(fetch, _)| value_of(fetch))
+        };
+        let writes = step.outputs.iter().flatten().map(|&(value, _)| value).collect_vec();
+        if let Some(source) = step.lowering.view_of.map(operand) {
+            writes.iter().for_each(|&view| flow.views.insert(view, source));
+        }
+        let update =
+            |&(index, output): &(usize, usize)| Some((operand(index), (*step.outputs.get(output)?)?.0));
+        let updates = step.lowering.updates.iter().filter_map(update).collect();
+        flow.steps.push(planner::Step { reads, writes, host_capable: step.lowering.host.is_some(), updates });
+    }
+    flow
+}

@@ -1,0 +1,81 @@
+//! Loads each constant once, in the form in which it is used.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+
+use crate::bind::{Datum, Source};
+use crate::ir::{Constant, DType, Tensor};
+use crate::mlx::{self, Array, tally};
+
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Constant(*const Constant),
+    Packed(*const Constant),
+    Prepared(Vec<Key>, String),
+}
+
+impl Key {
+    fn of(source: &Source) -> Option<Self> {
+        Some(match source {
+            Source::Value(_) => return None,
+            Source::Constant(constant) => Self::Constant(Arc::as_ptr(constant)),
+            Source::Packed(constant) => Self::Packed(Arc::as_ptr(constant)),
+            Source::Prepared { from, key, .. } => {
+                Self::Prepared(from.iter().map(Self::of).collect::<Option<_>>()?, key.clone())
+            }
+        })
+    }
+}
+
+/// Shared by all partitions and bodies that are compiled together.
+#[derive(Default)]
+pub struct Weights {
+    /// Each entry holds its source, so that no other constant gets the address in its key.
+    loaded: HashMap<Key, (Source, Datum)>,
+}
+
+impl Weights {
+    /// `None` if the source is not constant.
+    pub(super) fn get(&mut self, source: &Source) -> Result<Option<Datum>> {
+        let Some(key) = Key::of(source) else { return Ok(None) };
+        let datum = self.find_or_load(source)?;
+        self.loaded.insert(key, (source.clone(), datum.clone()));
+        Ok(Some(datum))
+    }
+
+    /// Keeps nothing, so a constant that is only ever prepared is freed as soon as that is done.
+    fn find_or_load(&self, source: &Source) -> Result<Datum> {
+        if let Some((_, datum)) = Key::of(source).and_then(|key| self.loaded.get(&key)) {
+            return Ok(datum.clone());
+        }
+        Ok(match source {
+            Source::Value(_) => bail!("the operand is not constant"),
+            Source::Constant(constant) if constant.size() <= Tensor::SMALL => constant.load()?.into(),
+            Source::Constant(constant) => {
+                Array::filled(constant.dtype, &constant.shape, |bytes| constant.read(bytes))?.into()
+            }
+            Source::Packed(constant) => {
+                let size = constant.dtype.packed_size(constant.size()) as i64;
+                Array::filled(DType::U8, &[size], |bytes| constant.source.read(bytes))?.into()
+            }
+            Source::Prepared { from, make, .. } => {
+                let arrays: Vec<_> =
+                    from.iter().map(|source| self.find_or_load(source)?.array().cloned()).try_collect()?;
+                let prepared = tally::uncounted(|| evaluate(make(&arrays)));
+                tally::take_built();
+                prepared?.into()
+            }
+        })
+    }
+}
+
+fn evaluate(prepared: Result<Array>) -> Result<Array> {
+    let checks = mlx::take_checks();
+    let prepared = prepared?.contiguous()?;
+    mlx::eval(&checks.iter().map(|check| &check.failed).chain([&prepared]).collect_vec())?;
+    checks.iter().try_for_each(mlx::Check::verdict)?;
+    Ok(prepared)
+}
