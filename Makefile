@@ -1,0 +1,63 @@
+PYTHON ?= python3
+# `PROFILE=dev` rebuilds faster and runs slower.
+PROFILE ?= release
+VENV := .venv
+PY := $(VENV)/bin/python
+OLDEST_ORT := 1.27.0
+export PYTHON
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test test-models test-oldest test-package build wheel lint check-abi clean
+
+demo: build
+	$(PY) examples/embed.py
+
+test: build $(VENV)/dev.stamp
+	cargo test --locked --profile $(PROFILE) --lib
+	$(PY) -m pytest -q
+
+test-models: build $(VENV)/dev.stamp
+	$(PY) -m pytest -q -m models
+
+# The provider's own tests on the oldest host that it supports.
+test-oldest: build $(VENV)/dev.stamp
+	$(PY) -m pip install -q --no-deps --upgrade --target target/oldest-ort onnxruntime==$(OLDEST_ORT)
+	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q tests/provider tests/test_models.py
+
+test-package: wheel
+	$(PY) -m pytest -q -m package
+
+build: $(VENV)/demo.stamp
+	$(PY) tools/build_library.py $(PROFILE)
+
+wheel: $(VENV)/dev.stamp
+	rm -rf dist
+	$(PY) -m build --wheel --no-isolation
+
+lint: $(VENV)/dev.stamp
+	cargo fmt --check
+	cargo clippy --locked --profile $(PROFILE) --all-targets -- -D warnings
+	$(PY) -m ruff format --check
+	$(PY) -m ruff check
+	$(PY) -m mypy
+
+# Needs micromamba, unless ORT_INCLUDE_DIR names a folder with ONNX Runtime 1.24's headers.
+ORT_INCLUDE_DIR ?= target/ort-headers/include/onnxruntime/core/session
+check-abi: $(ORT_INCLUDE_DIR)
+	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) cargo test --locked --profile $(PROFILE) --lib -- --ignored abi_check
+
+target/ort-headers/include/onnxruntime/core/session:
+	micromamba create -q -y --no-deps -p $(CURDIR)/target/ort-headers -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'
+
+$(VENV)/demo.stamp: requirements-demo.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install -q -r $<
+	ORT_MLX_PROFILE=$(PROFILE) $(PY) -m pip install -q -e .
+	touch $@
+
+$(VENV)/dev.stamp: requirements-dev.txt $(VENV)/demo.stamp
+	$(PY) -m pip install -q -r $<
+	touch $@
+
+clean:
+	rm -rf target dist $(VENV) python/ort_mlx/lib

@@ -1,0 +1,35 @@
+"""Runs ONNX Runtime's models on MLX.
+
+import onnxruntime, ort_mlx
+
+options = onnxruntime.SessionOptions()
+ort_mlx.append_to_session_options(options)
+session = onnxruntime.InferenceSession("model.onnx", options)
+"""
+
+from ._native import MemoryStats, counters, get_library_path, memory_stats, reset_peak_memory
+from ._registration import (
+    append_to_session_options,
+    get_ep_name,
+    get_ep_names,
+    register_execution_provider_library,
+    version,
+)
+
+ep_name = get_ep_name
+library_path = get_library_path
+
+__all__ = [
+    "MemoryStats",
+    "append_to_session_options",
+    "counters",
+    "ep_name",
+    "get_ep_name",
+    "get_ep_names",
+    "get_library_path",
+    "library_path",
+    "memory_stats",
+    "register_execution_provider_library",
+    "reset_peak_memory",
+    "version",
+]

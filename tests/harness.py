@@ -1,0 +1,184 @@
+"""Small models, and sessions that prove that they ran on MLX and gave the CPU provider's answer."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import zlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime as ort
+import pytest
+from onnx import helper, numpy_helper
+
+import ort_mlx
+
+MLX = ort_mlx.ep_name()
+ort_mlx.register_execution_provider_library()
+BACKEND = next(device for device in ort.get_ep_devices() if device.ep_name == MLX).ep_metadata["backend"]
+DEVICES = ["cpu", "cpu_as_gpu"] + (["gpu"] if BACKEND != "cpu" else [])
+
+FLOATS = [np.float16, np.float32, np.float64]
+INTS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+TOLERANCE = {np.dtype(np.float16): 4e-3, np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}
+
+
+def rand(*shape, dtype=np.float32, seed=0):
+    """Normal floats or small integers, the same for the same arguments."""
+    rng = np.random.default_rng(zlib.crc32(repr((shape, seed)).encode()))
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(rng.standard_normal(shape), dtype)
+    low, high = {"i": (-9, 10), "u": (0, 10), "b": (0, 2)}[np.dtype(dtype).kind]
+    return np.asarray(rng.integers(low, high, shape), dtype)
+
+
+def i64(values):
+    return np.array(values, np.int64)
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def parse(graph, opset=21, **initializers):
+    """A model from ONNX's text syntax."""
+    imports = f'"": {opset}' + (', "com.microsoft": 1' if "com.microsoft" in graph else "")
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]>{graph}")
+    model.graph.initializer.extend(
+        numpy_helper.from_array(value, name) for name, value in initializers.items()
+    )
+    return model
+
+
+def _load(model, options, **arguments):
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else os.fspath(model)
+    return ort.InferenceSession(source, options, enable_fallback=False, **arguments)
+
+
+def _options(config):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for key, value in config.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def cpu_session(model, config=None):
+    return _load(model, _options(config or {}), providers=["CPUExecutionProvider"])
+
+
+def open_session(model, config=None, **provider_options):
+    """A session with the provider, wherever its nodes end up."""
+    options = _options({"session.record_ep_graph_assignment_info": "1", **(config or {})})
+    ort_mlx.append_to_session_options(options, provider_options)
+    return _load(model, options)
+
+
+def placement(session):
+    """The number of MLX partitions, and the operators left to other providers."""
+    parts = session.get_provider_graph_assignment_info()
+    left = sorted(node.op_type for part in parts if part.ep_name != MLX for node in part.get_nodes())
+    return sum(part.ep_name == MLX for part in parts), left
+
+
+def mlx_session(model, device, config=None, **provider_options):
+    """A session that is one partition on MLX, with nothing on the CPU provider."""
+    session = open_session(model, config, device=device, **provider_options)
+    assert placement(session) == (1, [])
+    return session
+
+
+def assert_close(got, want, tolerance=None):
+    """Same types and shapes, equal integers, and floats within `tolerance`, absolute and relative."""
+    assert len(got) == len(want)
+    for a, b in zip(got, want, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        if a.dtype.kind == "f":
+            slack = TOLERANCE[a.dtype] if tolerance is None else tolerance
+            np.testing.assert_allclose(a.astype(np.float64), b.astype(np.float64), slack, slack)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def check(model, device, *feeds, tolerance=None):
+    """Runs the feeds in order on one MLX session, against the CPU provider."""
+    session, reference = mlx_session(model, device), cpu_session(model)
+    for feed in feeds:
+        assert_close(session.run(None, feed), reference.run(None, feed), tolerance)
+    return session
+
+
+def node_model(op, inputs, *, opset=21, domain="", outputs=1, constant=(), **attributes):
+    """One node and its feed. Ranks are unknown, `None` leaves an input out, and `constant` lists weights."""
+    names = [f"in{index}" if value is not None else "" for index, value in enumerate(inputs)]
+    arrays = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
+    weights = [
+        numpy_helper.from_array(arrays.pop(names[index]), names[index]) for index in constant if names[index]
+    ]
+    results = [f"out{index}" for index in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, "subject", domain=domain, **attributes)],
+        "test",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), None)
+            for name, a in arrays.items()
+        ],
+        [onnx.ValueInfoProto(name=name) for name in results],
+        weights,
+    )
+    opsets = [helper.make_opsetid("", opset)] + ([helper.make_opsetid(domain, 1)] if domain else [])
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), arrays
+
+
+def check_op(device, op, inputs, *, want=None, tolerance=None, **node):
+    """Checks one node, with its later inputs computed and then constant, against the CPU provider.
+
+    `want` gives the outputs where that has no kernel. Off `cpu`, float64 must be refused instead.
+    """
+    model, feed = node_model(op, inputs, **node)
+    want = cpu_session(model).run(None, feed) if want is None else [np.asarray(one) for one in want]
+    if device != "cpu" and any(array.dtype == np.float64 for array in (*feed.values(), *want)):
+        # Without a CPU kernel to fall back on, the refusal shows as a failure to load.
+        with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.NotImplemented):
+            assert placement(open_session(model, device=device))[1]
+        return
+    assert_close(mlx_session(model, device).run(None, feed), want, tolerance)
+    if len(inputs) > 1 and "constant" not in node:
+        model, feed = node_model(op, inputs, constant=range(1, len(inputs)), **node)
+        assert_close(mlx_session(model, device).run(None, feed), want, tolerance)
+
+
+def check_rejects(device, op, good, bad, message, **node):
+    """Bad inputs give an error that names the node and the cause, and the session still works."""
+    model, feed = node_model(op, good, **node)
+    session = mlx_session(model, device)
+    with pytest.raises(Exception, match=rf'node "subject" \({op}\).*{message}'):
+        session.run(None, node_model(op, bad, **node)[1])
+    assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a dict that, on exit, holds how far each of the provider's counters moved."""
+    before, moved = ort_mlx.counters(), {}
+    yield moved
+    moved.update({name: total - before[name] for name, total in ort_mlx.counters().items()})
+
+
+def in_new_process(code, env=None, timeout=300):
+    """Runs Python source with this module's names imported; for process-wide state. It must exit with 0."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, "-c", "from harness import *\n" + textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
