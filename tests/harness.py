@@ -44,6 +44,13 @@ def f32(values):
     return np.array(values, np.float32)
 
 
+def tokens(batch, length):
+    """A BERT encoder's feed. Each row after the first has more padding."""
+    ids = np.random.default_rng([batch, length]).integers(1000, 30000, (batch, length))
+    mask = (np.arange(length) < np.ceil(length / np.arange(1, batch + 1))[:, None]).astype(np.int64)
+    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": ids % 2}
+
+
 def parse(graph, opset=21, **initializers):
     """A model from ONNX's text syntax."""
     imports = f'"": {opset}' + (', "com.microsoft": 1' if "com.microsoft" in graph else "")
