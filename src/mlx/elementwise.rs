@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::array::raw_dtype;
-use super::{Array, IntoArray};
+use super::{Array, IntoArray, fused};
 use crate::ir::DType;
 use crate::sys::mlx::*;
 
@@ -43,20 +43,33 @@ fn sigmoid(x: f64) -> f64 {
 impl Array {
     unary! {
         abs: mlx_abs,
+        acos: mlx_arccos,
+        acosh: mlx_arccosh,
+        asin: mlx_arcsin,
+        asinh: mlx_arcsinh,
+        atan: mlx_arctan,
+        atanh: mlx_arctanh,
+        bit_not: mlx_bitwise_invert,
         ceil: mlx_ceil,
         cos: mlx_cos => libm::cos,
+        cosh: mlx_cosh,
         erf: mlx_erf => libm::erf,
         exp: mlx_exp => libm::exp,
+        expm1: mlx_expm1 => libm::expm1,
         floor: mlx_floor,
         log: mlx_log,
+        log1p: mlx_log1p => libm::log1p,
         neg: mlx_negative,
         not: mlx_logical_not,
         round: round_to_even,
         rsqrt: mlx_rsqrt,
         sigmoid: mlx_sigmoid => sigmoid,
+        sign: mlx_sign,
         sin: mlx_sin => libm::sin,
+        sinh: mlx_sinh,
         sqrt: mlx_sqrt,
         square: mlx_square,
+        tan: mlx_tan,
         tanh: mlx_tanh,
     }
 
@@ -75,6 +88,9 @@ impl Array {
         pub and: mlx_logical_and,
         pub or: mlx_logical_or,
         pub bit_and: mlx_bitwise_and,
+        pub bit_or: mlx_bitwise_or,
+        pub bit_xor: mlx_bitwise_xor,
+        floored_remainder: mlx_remainder,
         float_divide: mlx_divide,
         // In MLX 0.32.2 this truncates integers, whatever its name says.
         truncating_divide: mlx_floor_divide,
@@ -113,6 +129,38 @@ impl Array {
             return Ok(quotient);
         }
         quotient.keep_where(&divisor.not_equal(-1)?, self.neg()?)
+    }
+
+    /// What is left of a division that rounds down, which has the divisor's sign.
+    pub fn modulo(&self, divisor: &Self) -> Result<Self> {
+        if self.dtype().is_int() {
+            return self.floored_remainder(self.safe_divisor(divisor)?);
+        }
+        fused([self, divisor], |x| x[0].floored_remainder(&x[1])?.abs()?.negated_where(&x[1].less(0)?))
+    }
+
+    /// What is left of a division that truncates, which has the dividend's sign.
+    pub fn remainder(&self, divisor: &Self) -> Result<Self> {
+        if self.dtype().is_float() {
+            return fused([self, divisor], |x| {
+                x[0].abs()?.floored_remainder(x[1].abs()?)?.negated_where(&x[0].less(0)?)
+            });
+        }
+        fused([self, &self.safe_divisor(divisor)?], |x| {
+            let floored = x[0].floored_remainder(&x[1])?;
+            floored
+                .keep_where(&x[0].less(0)?.equal(x[1].less(0)?)?.or(floored.equal(0)?)?, floored.sub(&x[1])?)
+        })
+    }
+
+    pub(super) fn negated_where(&self, condition: &Self) -> Result<Self> {
+        self.neg()?.keep_where(condition, self)
+    }
+
+    /// NaN stays NaN, and `high` wins if it is below `low`.
+    pub fn clip(&self, low: impl IntoArray, high: impl IntoArray) -> Result<Self> {
+        let (low, high) = (low.into_array(self.dtype())?, high.into_array(self.dtype())?);
+        fused([self, &low, &high], |x| x[0].maximum(&x[1])?.minimum(&x[2]))
     }
 
     /// `divisor` with 1 in place of the integers that can trap: 0, which fails the run, and -1.

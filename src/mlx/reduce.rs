@@ -1,6 +1,6 @@
 //! Reductions that keep their operand's type, handle empty axes, and do not lose long sums.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::array::narrow_all;
 use super::{Array, Device, device, tally};
@@ -16,6 +16,18 @@ pub enum Reduction {
     Min,
 }
 
+impl Reduction {
+    /// The result for no elements.
+    pub fn identity(self, dtype: DType) -> Number {
+        match self {
+            Self::Sum | Self::Mean => Number::Int(0),
+            Self::Product => Number::Int(1),
+            Self::Max => dtype.extremes().0,
+            Self::Min => dtype.extremes().1,
+        }
+    }
+}
+
 /// The CPU adds float32 in order, which drifts past about this many terms. GPUs add in trees.
 const LONG_SUM: i64 = 4096;
 
@@ -27,14 +39,7 @@ impl Array {
         };
         let dims: Shape = self.shape().iter().enumerate().filter_map(kept).collect();
         if self.size() == 0 {
-            let (least, most) = self.dtype().extremes();
-            let identity = match reduction {
-                Reduction::Sum | Reduction::Mean => Number::Int(0),
-                Reduction::Product => Number::Int(1),
-                Reduction::Max => least,
-                Reduction::Min => most,
-            };
-            return Self::full(&dims, self.dtype(), identity);
+            return Self::full(&dims, self.dtype(), reduction.identity(self.dtype()));
         }
         let terms: i64 = indices.iter().map(|&axis| self.shape()[axis]).product();
         if terms == 1 {
@@ -73,6 +78,27 @@ impl Array {
     /// Reduces every axis, to a scalar.
     pub fn reduce_all(&self, reduction: Reduction) -> Result<Self> {
         self.reduce(reduction, &(0..self.rank() as i64).collect::<Shape>(), false)
+    }
+
+    /// Running sums or products along `axis`. An `exclusive` one leaves out the element itself.
+    pub fn accumulate(
+        &self,
+        reduction: Reduction,
+        axis: i64,
+        reverse: bool,
+        exclusive: bool,
+    ) -> Result<Self> {
+        let function = match reduction {
+            Reduction::Sum => mlx_cumsum_axis,
+            Reduction::Product => mlx_cumprod_axis,
+            _ => bail!("there is no running {reduction:?}"),
+        };
+        let axis = self.axis(axis)? as i32;
+        if self.size() == 0 {
+            return Ok(self.clone());
+        }
+        let (wide, same_type) = (self.widen()?, mlx_optional_dtype { value: MLX_BOOL, has_value: false });
+        kernel!(function(wide.raw(), axis, reverse, !exclusive, same_type))?.cast(self.dtype())
     }
 
     /// The first index of the largest element along `axis`, which stays, with size one.

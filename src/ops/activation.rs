@@ -8,6 +8,15 @@ use crate::mlx::fused;
 
 pub const OPERATORS: &[Operator] = &[
     op("Relu", 6.., |node| unary(node, NUMERIC, |x| x.maximum(0))),
+    op("Sigmoid", 6.., |node| unary(node, FLOAT, Array::sigmoid)),
+    op("LeakyRelu", 6.., |node| {
+        let alpha = node.attr_or("alpha", 0.01f32)?;
+        unary(node, FLOAT, move |x| {
+            fused([x, &Array::scalar(x.dtype(), alpha)?], |x| {
+                x[0].mul(&x[1])?.keep_where(&x[0].less(0)?, &x[0])
+            })
+        })
+    }),
     op("Gelu", 20.., gelu),
     op("Softmax", 1.., |node| {
         let (x, axes) = (node.tensor(0, FLOAT)?, SoftmaxAxes::new(node)?);

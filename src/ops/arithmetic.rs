@@ -1,6 +1,7 @@
 //! Elementwise arithmetic.
 
 use super::prelude::*;
+use crate::mlx::fused;
 
 pub const OPERATORS: &[Operator] = &[
     op("Add", 7.., |node| arithmetic(node, |a, b| a.add(b), i128::checked_add, |a, b| a + b)),
@@ -9,7 +10,23 @@ pub const OPERATORS: &[Operator] = &[
     op("Div", 7.., |node| arithmetic(node, |a, b| a.div(b), i128::checked_div, |a, b| a / b)),
     op("Pow", 7.., pow),
     op("Sqrt", 6.., |node| unary_or_on_host(node, FLOAT, Array::sqrt, |x| x.to_f64().sqrt().into())),
-    op("Erf", 9.., |node| unary(node, FLOAT, Array::erf)),
+    op("Mod", 10.., modulo),
+    op("Reciprocal", 6.., |node| {
+        unary_or_on_host(node, FLOAT, |x| Array::scalar(x.dtype(), 1)?.div(x), |x| x.to_f64().recip().into())
+    }),
+    op("Neg", 6.., |node| unary_or_on_host(node, NUMERIC, Array::neg, |x| either(x, |x| -x, |x| -x))),
+    op("Abs", 6.., |node| unary_or_on_host(node, NUMERIC, Array::abs, |x| either(x, i128::abs, f64::abs))),
+    op("Floor", 6.., |node| unary_or_on_host(node, FLOAT, Array::floor, |x| x.to_f64().floor().into())),
+    op("Ceil", 6.., |node| unary_or_on_host(node, FLOAT, Array::ceil, |x| x.to_f64().ceil().into())),
+    op("Round", 11.., |node| {
+        unary_or_on_host(node, FLOAT, Array::round, |x| x.to_f64().round_ties_even().into())
+    }),
+    op("Sign", 9.., |node| unary(node, NUMERIC, sign)),
+    op("Max", 6.., |node| extreme(node, |a, b| a.maximum(b), larger)),
+    op("Min", 6.., |node| extreme(node, |a, b| a.minimum(b), smaller)),
+    op("Sum", 6.., |node| total(node, false)),
+    op("Mean", 6.., |node| total(node, true)),
+    op("Clip", 6.., clip),
 ];
 
 pub fn unary(node: &mut Binder, types: Types, f: impl Fn(&Array) -> Result<Array> + 'static) -> Bound {
@@ -82,4 +99,88 @@ fn pow(node: &mut Binder) -> Bound {
         let fractional = base.cast(float)?.pow(exponent.cast(float)?)?.cast(base.dtype())?;
         whole.keep_where(&exponent.floor()?.equal(exponent)?, fractional)
     })
+}
+
+fn either(x: Number, int: fn(i128) -> i128, float: fn(f64) -> f64) -> Number {
+    match x {
+        Number::Int(x) => Number::Int(int(x)),
+        Number::Float(x) => Number::Float(float(x)),
+    }
+}
+
+/// NaN wins, as it does in MLX.
+pub fn larger(a: Number, b: Number) -> Number {
+    if a > b || a.to_f64().is_nan() { a } else { b }
+}
+
+pub fn smaller(a: Number, b: Number) -> Number {
+    if a < b || a.to_f64().is_nan() { a } else { b }
+}
+
+fn sign(x: &Array) -> Result<Array> {
+    fused([x], |x| x[0].sign()?.keep_where(&x[0].equal(&x[0])?, &x[0]))
+}
+
+fn modulo(node: &mut Binder) -> Bound {
+    if node.attr_or("fmod", false)? {
+        return arithmetic(node, Array::remainder, i128::checked_rem, |a, b| a % b);
+    }
+    arithmetic(
+        node,
+        Array::modulo,
+        |a, b| Some((a.checked_rem(b)? + b) % b),
+        |a, b| (if a % b != 0.0 && (a < 0.0) != (b < 0.0) { a % b + b } else { a % b }).copysign(b),
+    )
+}
+
+fn extreme(
+    node: &mut Binder,
+    f: fn(&Array, &Array) -> Result<Array>,
+    host: fn(Number, Number) -> Number,
+) -> Bound {
+    let (all, dtype) = (node.tensors(NUMERIC)?, node.dtype(0)?);
+    let (first, rest, host_rest) = (all[0], all[1..].to_vec(), all[1..].to_vec());
+    let lowering =
+        node.computes(move |frame| rest.iter().try_fold(frame[first].clone(), |a, &b| f(&a, &frame[b])))?;
+    Ok(lowering.or_on_host(move |frame| {
+        host_rest.iter().try_fold(frame.host(first).clone(), |a, &b| {
+            Tensor::zip([&a, frame.host(b)], dtype, |[a, b]| Some(host(a, b)))
+        })
+    }))
+}
+
+fn total(node: &mut Binder, averages: bool) -> Bound {
+    let terms = node.tensors(FLOAT)?;
+    node.computes(move |frame| {
+        let first = &frame[terms[0]];
+        // One addition rounds once in any precision.
+        let first = if averages || terms.len() > 2 { first.widen()? } else { first.clone() };
+        let sum = terms[1..].iter().try_fold(first, |sum, &term| sum.add(&frame[term]))?;
+        if averages { sum.div(terms.len() as i64) } else { Ok(sum) }
+    })
+}
+
+fn clip(node: &mut Binder) -> Bound {
+    let (x, dtype) = (node.tensor(0, NUMERIC)?, node.dtype(0)?);
+    let (least, most) = match dtype {
+        DType::F32 => (f32::MIN.into(), f32::MAX.into()),
+        DType::F64 => (f64::MIN.into(), f64::MAX.into()),
+        _ => dtype.extremes(),
+    };
+    let mut bound = |index, name, default: Number| match node.optional_tensor(index, NUMERIC)? {
+        Some(given) => Ok(given),
+        None => {
+            let value = node.optional_attr::<f32>(name)?.map_or(default, Number::from);
+            node.literal(Tensor::scalar(dtype, value))
+        }
+    };
+    let (low, high) = (bound(1, "min", least)?, bound(2, "max", most)?);
+    let lowering = node.computes(move |frame| {
+        let scalar = |bound: &Array| bound.reshape(&[]).context("min and max must be scalars");
+        frame[x].clip(scalar(&frame[low])?, scalar(&frame[high])?)
+    })?;
+    Ok(lowering.or_on_host(move |frame| {
+        let (low, high) = (frame.host(low).reshape(&[]).ok()?, frame.host(high).reshape(&[]).ok()?);
+        Tensor::zip([frame.host(x), &low, &high], dtype, |[x, low, high]| Some(smaller(larger(x, low), high)))
+    }))
 }

@@ -6,6 +6,8 @@ mod cast;
 mod control_flow;
 mod conv;
 mod gather;
+mod generate;
+mod logic;
 mod matmul;
 mod norm;
 mod pool;
@@ -13,6 +15,7 @@ mod reduce;
 mod reshape;
 mod rewritten;
 mod slice;
+mod transcendental;
 mod window;
 
 use std::collections::HashMap;
@@ -32,6 +35,8 @@ const FAMILIES: &[&[Operator]] = &[
     control_flow::OPERATORS,
     conv::OPERATORS,
     gather::OPERATORS,
+    generate::OPERATORS,
+    logic::OPERATORS,
     matmul::OPERATORS,
     norm::OPERATORS,
     pool::OPERATORS,
@@ -39,6 +44,7 @@ const FAMILIES: &[&[Operator]] = &[
     reshape::OPERATORS,
     rewritten::OPERATORS,
     slice::OPERATORS,
+    transcendental::OPERATORS,
 ];
 
 /// What an operator's file imports.
