@@ -1,7 +1,9 @@
 """Small models, and sessions that prove that they ran on MLX and gave the CPU provider's answer."""
 
 import contextlib
+import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -189,3 +191,16 @@ def in_new_process(code, env=None, timeout=300):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def measured(code, env=None):
+    """What `code` prints in a new process, as JSON."""
+    return json.loads(in_new_process("import json\n" + textwrap.dedent(code), env).stdout)
+
+
+def resident_bytes(peak=False):
+    """This process's resident memory on Linux. Reading the current figure starts the peak afresh."""
+    status = Path("/proc/self/status").read_text()
+    if not peak:
+        Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[1])
