@@ -46,11 +46,15 @@ impl Array {
         windows.iter().zip(&self.shape()[1..]).map(|(window, &dim)| window.count(dim)).collect()
     }
 
+    fn padded_for(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
+        let widths = windows.iter().map(|window| (window.before, window.after));
+        self.pad(&[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect_vec(), fill)
+    }
+
     /// A view `[batch, positions..., window..., channels]`, with `fill` in the padding.
     pub fn windows(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
         let counts = self.window_counts(windows)?;
-        let widths = windows.iter().map(|window| (window.before, window.after));
-        let padded = self.pad(&[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect_vec(), fill)?;
+        let padded = self.padded_for(windows, fill)?;
         let stride =
             |axis: usize| padded.shape()[axis + 1..].iter().fold(1i64, |all, &dim| all.saturating_mul(dim));
         let (mut dims, mut strides) = (vec![self.dim(0)?], vec![stride(0)]);
@@ -87,7 +91,9 @@ impl Array {
         let on_cpu = Device::current() == Device::Cpu;
         let lacking = !(1..=3).contains(&windows.len()) || windows.len() == 3 && groups > 1;
         let inexact = !self.dtype().is_float() || self.dtype() == DType::F64;
-        if lacking || inexact || on_cpu && windows.iter().any(|window| window.dilation > 1) {
+        let mixes_in_groups = windows.len() == 2 && groups > 1 && weights.dim(-1)? > 1;
+        let slow = on_cpu && (mixes_in_groups || windows.iter().any(|window| window.dilation > 1));
+        if lacking || inexact || slow {
             let (positions, patch) = (positions as i64, patch as i64);
             let patches = self.windows(windows, 0)?.reshape(&[positions, -1, groups, weights.dim(-1)?])?;
             let rows = patches.move_axis(2, 0)?.reshape(&[groups, positions, patch])?;
@@ -95,6 +101,11 @@ impl Array {
             return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
         }
 
+        // Metal's kernels for unit strides take the padding after an axis to be that before it.
+        if !on_cpu && windows.iter().any(|window| window.stride == 1 && window.before != window.after) {
+            let bare = windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
+            return self.padded_for(windows, 0)?.conv(weights, &bare, groups);
+        }
         if Device::current().evaluates_on_cpu() {
             // The CPU kernel lays out every patch as float32.
             let patches = positions.saturating_mul(patch).saturating_mul(4);

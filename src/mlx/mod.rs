@@ -13,6 +13,7 @@ mod device;
 mod elementwise;
 mod error;
 mod evaluate;
+mod fourier;
 mod fuse;
 mod guard;
 mod index;
@@ -22,6 +23,7 @@ pub mod memory;
 mod nn;
 mod owner;
 mod reduce;
+mod spread;
 pub mod tally;
 mod transfer;
 

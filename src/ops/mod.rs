@@ -3,17 +3,21 @@
 mod activation;
 mod arithmetic;
 mod cast;
+mod channel_norm;
 mod control_flow;
 mod conv;
 mod gather;
 mod generate;
 mod logic;
 mod matmul;
+mod named_activation;
 mod norm;
 mod pool;
+mod recurrent;
 mod reduce;
 mod reshape;
 mod rewritten;
+mod signal;
 mod slice;
 mod transcendental;
 mod window;
@@ -32,6 +36,7 @@ const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     arithmetic::OPERATORS,
     cast::OPERATORS,
+    channel_norm::OPERATORS,
     control_flow::OPERATORS,
     conv::OPERATORS,
     gather::OPERATORS,
@@ -40,9 +45,11 @@ const FAMILIES: &[&[Operator]] = &[
     matmul::OPERATORS,
     norm::OPERATORS,
     pool::OPERATORS,
+    recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     rewritten::OPERATORS,
+    signal::OPERATORS,
     slice::OPERATORS,
     transcendental::OPERATORS,
 ];

@@ -1,8 +1,38 @@
 //! Normalization layers.
 
+use super::pool::{lp_norm, norm_order};
 use super::prelude::*;
+use crate::mlx::fused;
 
-pub const OPERATORS: &[Operator] = &[op("LayerNormalization", 1.., layer_normalization)];
+pub const OPERATORS: &[Operator] = &[
+    op("LayerNormalization", 1.., layer_normalization),
+    op("LpNormalization", 1.., |node| {
+        let (x, axis, p) = (node.tensor(0, FLOAT)?, node.attr_or("axis", -1)?, norm_order(node)?);
+        node.computes(move |frame| {
+            let norm = lp_norm(&frame[x], p, |powers| powers.reduce(Reduction::Sum, &[axis], true))?;
+            fused([&frame[x], &norm], |x| {
+                x[0].widen()?.div(&x[1])?.keep_where(&x[1].not_equal(0)?, 0)?.cast(x[0].dtype())
+            })
+        })
+    }),
+    op("MeanVarianceNormalization", 9.., |node| {
+        let (x, axes) = (node.tensor(0, FLOAT)?, node.attr_or("axes", vec![0, 2, 3])?);
+        let epsilon: f32 = node.attr_or("epsilon", 1e-9)?;
+        node.computes(move |frame| {
+            let x = frame[x].widen()?;
+            let axes = if axes.is_empty() { &(0..x.rank() as i64).collect() } else { &axes };
+            let (mean, variance) = moments(&x, |x| x.reduce(Reduction::Mean, axes, true))?;
+            x.sub(mean)?.div(variance.sqrt()?.add(epsilon)?)
+        })
+    }),
+];
+
+/// The mean and the variance, in at least float32, of the elements that `average` takes together.
+pub fn moments(x: &Array, average: impl Fn(&Array) -> Result<Array>) -> Result<(Array, Array)> {
+    let mean = average(&x.widen()?)?;
+    let variance = average(&fused([x, &mean], |x| x[0].widen()?.sub(&x[1])?.square())?)?;
+    Ok((mean, variance))
+}
 
 /// Normalizes over `axes`, then applies a gain and a bias that broadcast.
 pub fn layer_norm(
@@ -43,9 +73,7 @@ fn layer_normalization(node: &mut Binder) -> Bound {
         ensure!(y.shape() == x.shape(), "the scale and bias do not broadcast to {x}");
         let mut results = vec![y];
         if wants_statistics {
-            let wide = x.widen()?;
-            let mean = wide.reduce(Reduction::Mean, &axes, true)?;
-            let variance = wide.sub(&mean)?.square()?.reduce(Reduction::Mean, &axes, true)?;
+            let (mean, variance) = moments(x, |x| x.reduce(Reduction::Mean, &axes, true))?;
             results.extend([mean, variance.add(epsilon)?.rsqrt()?]);
         }
         Ok(results)

@@ -1,47 +1,134 @@
 //! Pooling.
 
 use super::prelude::*;
-use super::window::{Geometry, channels_first, channels_last};
+use super::window::{Geometry, channels_first, channels_last, spatial_axes};
 use crate::mlx::Window;
 
 pub const OPERATORS: &[Operator] = &[
     op("MaxPool", 1.., max_pool),
-    op("GlobalAveragePool", 1.., |node| {
-        let x = node.tensor(0, FLOAT)?;
+    op("AveragePool", 1.., average_pool),
+    op("LpPool", 2.., |node| {
+        let (x, pool, p) = (node.tensor(0, FLOAT)?, Pool::new(node)?, norm_order(node)?);
         node.computes(move |frame| {
-            frame[x].reduce(Reduction::Mean, &(2..frame[x].rank() as i64).collect_vec(), true)
+            let windows = pool.windows(&frame[x])?;
+            lp_norm(&frame[x], p, |powers| pooled(powers, &windows, Reduction::Sum))
+        })
+    }),
+    op("GlobalAveragePool", 1.., |node| global_pool(node, Reduction::Mean)),
+    op("GlobalMaxPool", 1.., |node| global_pool(node, Reduction::Max)),
+    op("GlobalLpPool", 2.., |node| {
+        let (x, p) = (node.tensor(0, FLOAT)?, norm_order(node)?);
+        node.computes(move |frame| {
+            lp_norm(&frame[x], p, |powers| powers.reduce(Reduction::Sum, &spatial_axes(powers)?, true))
         })
     }),
 ];
 
-/// Pads further so that a last, partial window counts, unless it would start past the input.
-fn round_up(windows: &mut [Window], spatial: &[i64]) {
-    for (window, &dim) in windows.iter_mut().zip(spatial) {
-        let room = dim + window.before + window.after - window.extent();
-        let mut last = (room + window.stride - 1).div_euclid(window.stride).max(0);
-        if last > 0 && last * window.stride >= dim + window.before {
-            last -= 1;
-        }
-        window.after = (last * window.stride + window.extent() - dim - window.before).max(0);
+fn global_pool(node: &mut Binder, reduction: Reduction) -> Bound {
+    let x = node.tensor(0, FLOAT)?;
+    node.computes(move |frame| frame[x].reduce(reduction, &spatial_axes(&frame[x])?, true))
+}
+
+pub fn norm_order(node: &mut Binder) -> Result<i64> {
+    let p = node.attr_or("p", 2)?;
+    ensure!(p > 0, "p = {p} is not positive");
+    Ok(p)
+}
+
+/// The `p`-norm, in at least float32, of the elements that `sum` adds up.
+pub fn lp_norm(x: &Array, p: i64, sum: impl Fn(&Array) -> Result<Array>) -> Result<Array> {
+    let x = x.widen()?;
+    match p {
+        1 => sum(&x.abs()?),
+        2 => sum(&x.square()?)?.sqrt(),
+        _ => sum(&x.abs()?.pow(p)?)?.pow(1.0 / p as f64),
     }
 }
 
+struct Pool {
+    geometry: Geometry,
+    kernel: Vec<i64>,
+    rounds_up: bool,
+}
+
+impl Pool {
+    fn new(node: &mut Binder) -> Result<Self> {
+        let geometry = Geometry::new(node)?;
+        let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
+        Ok(Self { geometry, kernel, rounds_up: node.attr_or("ceil_mode", false)? })
+    }
+
+    /// The windows, padded further where a last, partial one counts. The first one does even without
+    /// `ceil_mode`, if it overhangs by less than a stride.
+    fn windows(&self, x: &Array) -> Result<Vec<Window>> {
+        let mut windows = self.geometry.windows(x, &self.kernel)?;
+        for (window, &dim) in windows.iter_mut().zip(&x.shape()[2..]) {
+            let room = dim + window.before + window.after - window.extent();
+            let mut last = room / window.stride;
+            if self.rounds_up {
+                last += i64::from(room % window.stride > 0);
+                last -= i64::from(last * window.stride >= dim + window.before);
+            }
+            if last >= 0 {
+                window.after = (last * window.stride + window.extent() - dim - window.before).max(0);
+            }
+        }
+        Ok(windows)
+    }
+}
+
+/// The axes of [`Array::windows`] that lie within one window.
+fn within(windows: &[Window]) -> Shape {
+    (1 + windows.len() as i64..).take(windows.len()).collect()
+}
+
+fn pooled(x: &Array, windows: &[Window], reduction: Reduction) -> Result<Array> {
+    let fill = if reduction == Reduction::Max { x.dtype().extremes().0 } else { 0.into() };
+    channels_first(&channels_last(x)?.windows(windows, fill)?.reduce(reduction, &within(windows), false)?)
+}
+
+fn average_pool(node: &mut Binder) -> Bound {
+    let (x, pool) = (node.tensor(0, FLOAT)?, Pool::new(node)?);
+    let counts_padding = node.attr_or("count_include_pad", false)?;
+    node.computes(move |frame| {
+        let x = frame[x].widen()?;
+        let sums = pooled(&x, &pool.windows(&x)?, Reduction::Sum)?;
+        let (mut common, mut divisors) = (1.0, Vec::new());
+        // Padding as declared may count, but never what `ceil_mode` adds to it.
+        for (axis, window) in (2..).zip(pool.geometry.windows(&x, &pool.kernel)?) {
+            let (before, after) = if counts_padding { (window.before, window.after) } else { (0, 0) };
+            let (low, high) = (-before, x.shape()[axis] + after);
+            let count = |position: i64| {
+                let start = position * window.stride - window.before;
+                let below =
+                    |end: i64| ((end - start + window.dilation - 1) / window.dilation).clamp(0, window.size);
+                (below(high) - below(low)).max(1)
+            };
+            let counts = (0..sums.shape()[axis]).map(count);
+            if let Ok(count) = counts.clone().all_equal_value() {
+                common *= count as f64;
+            } else {
+                let dims = [&sums.shape()[axis..=axis], &vec![1; x.rank() - axis - 1]].concat();
+                divisors.push(Array::from_tensor(&Tensor::new(x.dtype(), &dims, counts)?)?);
+            }
+        }
+        if common != 1.0 || divisors.is_empty() {
+            divisors.push(Array::scalar(x.dtype(), common)?);
+        }
+        sums.div(divisors[1..].iter().try_fold(divisors[0].clone(), |all, one| all.mul(one))?)
+    })
+}
+
 fn max_pool(node: &mut Binder) -> Bound {
-    let (x, geometry) = (node.tensor(0, NUMERIC)?, Geometry::new(node)?);
-    let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
-    let (ceil, column_major) = (node.attr_or("ceil_mode", false)?, node.attr_or("storage_order", false)?);
-    let wants_indices = node.wants_output(1);
+    let (x, pool) = (node.tensor(0, NUMERIC)?, Pool::new(node)?);
+    let (column_major, wants_indices) = (node.attr_or("storage_order", false)?, node.wants_output(1));
     node.computes(move |frame| {
         let x = &frame[x];
-        let mut windows = geometry.windows(x, &kernel)?;
-        let spatial = &x.shape()[2..];
-        if ceil {
-            round_up(&mut windows, spatial);
-        }
-        let within: Shape = (1 + kernel.len() as i64..).take(kernel.len()).collect();
-        let values = channels_last(x)?.windows(&windows, x.dtype().extremes().0)?;
-        let mut results = vec![channels_first(&values.reduce(Reduction::Max, &within, false)?)?];
+        let windows = pool.windows(x)?;
+        let mut results = vec![pooled(x, &windows, Reduction::Max)?];
         if wants_indices {
+            let (spatial, within) = (&x.shape()[2..], within(&windows));
+            let values = channels_last(x)?.windows(&windows, x.dtype().extremes().0)?;
             let (area, planes) = (shape::element_count(spatial)? as i64, x.dim(0)? * x.dim(1)?);
             let places = Array::iota(area, DType::I64)?;
             let candidates = places.reshape(&[&[1], spatial, &[1]].concat())?.windows(&windows, area - 1)?;

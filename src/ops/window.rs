@@ -3,7 +3,7 @@
 use super::prelude::*;
 use crate::mlx::Window;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum AutoPad {
     Explicit,
     Valid,
@@ -11,12 +11,23 @@ pub enum AutoPad {
     SameLower,
 }
 
+#[derive(Clone, Debug)]
 pub struct Geometry {
     pub kernel: Option<Vec<i64>>,
     pub auto_pad: AutoPad,
     strides: Vec<i64>,
     dilations: Vec<i64>,
     pads: Vec<i64>,
+}
+
+/// An attribute with values for each axis, empty if absent, that are safe to multiply in pairs.
+pub fn sizes(node: &mut Binder, name: &str, least: i64) -> Result<Vec<i64>> {
+    let values: Vec<i64> = node.attr_or(name, Vec::new())?;
+    ensure!(
+        values.iter().all(|value| (least..=i32::MAX.into()).contains(value)),
+        "{name} = {values:?} is out of range"
+    );
+    Ok(values)
 }
 
 impl Geometry {
@@ -29,14 +40,7 @@ impl Geometry {
             ("SAME_UPPER", SameUpper),
             ("SAME_LOWER", SameLower),
         ];
-        let mut list = |name, least: i64| {
-            let values: Vec<i64> = node.attr_or(name, Vec::new())?;
-            ensure!(
-                values.iter().all(|value| (least..=i32::MAX.into()).contains(value)),
-                "{name} = {values:?} is out of range"
-            );
-            Ok(values)
-        };
+        let mut list = |name, least| sizes(node, name, least);
         Ok(Self {
             kernel: Some(list("kernel_shape", 1)?).filter(|kernel| !kernel.is_empty()),
             strides: list("strides", 1)?,
@@ -53,6 +57,7 @@ impl Geometry {
             self.kernel.as_ref().is_none_or(|given| given == kernel),
             "kernel_shape is not the weights' {kernel:?}"
         );
+        ensure!(kernel.iter().all(|size| (1..=i32::MAX.into()).contains(size)), "{kernel:?} is not a kernel");
         let fits = |list: &[i64], count| list.is_empty() || list.len() == count;
         let consistent =
             fits(&self.strides, rank) && fits(&self.dilations, rank) && fits(&self.pads, 2 * rank);
@@ -82,6 +87,12 @@ impl Geometry {
         }
         Ok(windows)
     }
+}
+
+/// The axes after the batch and the channels.
+pub fn spatial_axes(x: &Array) -> Result<Shape> {
+    ensure!(x.rank() >= 2, "{x} has no channels");
+    Ok((2..x.rank() as i64).collect())
 }
 
 /// MLX's layout. Between two layers this and [`channels_first`] cancel, and nothing is copied.

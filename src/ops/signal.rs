@@ -1,0 +1,109 @@
+//! Fourier transforms, and the windows and filter banks that go with them.
+
+use std::f64::consts::TAU;
+
+use super::prelude::*;
+use crate::mlx::Window;
+
+pub const OPERATORS: &[Operator] = &[
+    op("DFT", 17.., dft).limits("No float64"),
+    op("STFT", 17.., stft).limits("No float64"),
+    op("HannWindow", 17.., |node| cosine_window(node, [0.5, 0.5, 0.0])),
+    op("BlackmanWindow", 17.., |node| cosine_window(node, [0.42, 0.5, 0.08])),
+    op("HammingWindow", 17.., |node| {
+        if node.version() < 29 {
+            return cosine_window(node, [25.0 / 46.0, 21.0 / 46.0, 0.0]);
+        }
+        let (alpha, beta): (f32, f32) = (node.attr_or("alpha", 0.54)?, node.attr_or("beta", 0.46)?);
+        cosine_window(node, [alpha.into(), beta.into(), 0.0])
+    }),
+    op("MelWeightMatrix", 17.., mel_weight_matrix).limits("At most 2^20 mel bins"),
+];
+
+/// MLX transforms in float32 alone.
+const TRANSFORMED: Types = |dtype| dtype.is_float() && dtype != DType::F64;
+
+fn only<T: Copy>(values: &[T], name: &str) -> Result<T> {
+    ensure!(values.len() == 1, "{name} is not a single value");
+    Ok(values[0])
+}
+
+fn dft(node: &mut Binder) -> Bound {
+    let (x, length, axis) = (node.tensor(0, TRANSFORMED)?, node.optional_ints(1)?, node.optional_ints(2)?);
+    let default_axis = if node.version() < 20 { node.attr_or("axis", 1)? } else { -2 };
+    let (inverse, one_sided) = (node.attr_or("inverse", false)?, node.attr_or("onesided", false)?);
+    node.computes(move |frame| {
+        let x = &frame[x];
+        let axis = x.axis(frame.get(axis).map_or(Ok(default_axis), |axis| only(axis, "axis"))?)?;
+        ensure!(axis + 1 < x.rank(), "the last axis holds real and imaginary parts, not a signal");
+        let samples = x.shape()[axis];
+        let whole = if inverse && one_sided { 2 * (samples - 1) } else { samples };
+        let length = frame.get(length).map_or(Ok(whole), |length| only(length, "dft_length"))?;
+        x.move_axis(axis as i64, -2)?.fourier(length, inverse, one_sided)?.move_axis(-2, axis as i64)
+    })
+}
+
+fn stft(node: &mut Binder) -> Bound {
+    let (signal, step) = (node.tensor(0, TRANSFORMED)?, node.ints(1)?);
+    let (taper, length) = (node.optional_tensor(2, TRANSFORMED)?, node.optional_ints(3)?);
+    let one_sided = node.attr_or("onesided", true)?;
+    node.computes(move |frame| {
+        // PyTorch exports a real signal without its last axis.
+        let signal = &frame[signal];
+        let signal = if signal.rank() == 2 { signal.unsqueeze(-1)? } else { signal.clone() };
+        let ([_, samples, _], taper) = (signal.dims()?, frame.get(taper));
+        let implied = taper.map_or(Ok([samples]), Array::dims)?[0];
+        let size = frame.get(length).map_or(Ok(implied), |length| only(length, "frame_length"))?;
+        ensure!(taper.is_none() || size == implied, "the window does not have frame_length = {size} values");
+        let stride = only(&frame[step], "frame_step")?.min(samples.max(1));
+        let frames =
+            signal.widen()?.windows(&[Window { size, stride, dilation: 1, before: 0, after: 0 }], 0)?;
+        let taper = taper.map(|taper| taper.unsqueeze(-1)).transpose()?;
+        frames.affine(taper.as_ref(), None)?.fourier(size, false, one_sided)
+    })
+}
+
+/// The type to compute a table in, which `output_datatype` then only casts.
+fn table_dtype(node: &mut Binder) -> Result<DType> {
+    Ok(if node.attr_or("output_datatype", DType::F32)? == DType::F64 { DType::F64 } else { DType::F32 })
+}
+
+fn cosine_window(node: &mut Binder, [level, first, second]: [f64; 3]) -> Bound {
+    let (size, periodic, dtype) = (node.ints(0)?, node.attr_or("periodic", true)?, table_dtype(node)?);
+    node.computes(move |frame| {
+        let size = only(&frame[size], "size")?;
+        ensure!(size >= 0, "size {size} is negative");
+        let angles = Array::iota(size, dtype)?.mul(TAU / (size - i64::from(!periodic)) as f64)?;
+        let window = angles.cos()?.mul(-first)?.add(level)?;
+        if second == 0.0 { Ok(window) } else { window.add(angles.mul(2)?.cos()?.mul(second)?) }
+    })
+}
+
+fn mel_weight_matrix(node: &mut Binder) -> Bound {
+    let (bands, length, rate) = (node.ints(0)?, node.ints(1)?, node.ints(2)?);
+    let (low, high, dtype) = (node.floats(3)?, node.floats(4)?, table_dtype(node)?);
+    node.computes(move |frame| {
+        let (bands, length) = (only(&frame[bands], "num_mel_bins")?, only(&frame[length], "dft_length")?);
+        let (low, high) = (only(&frame[low], "lower_edge_hertz")?, only(&frame[high], "upper_edge_hertz")?);
+        let (rate, bins) = (only(&frame[rate], "sample_rate")?, length / 2 + 1);
+        ensure!((0..=1 << 20).contains(&bands), "num_mel_bins = {bands} is out of range");
+        ensure!(length >= 0 && rate > 0, "dft_length = {length} or sample_rate = {rate} is out of range");
+        let bin = |hertz: f64| ((length as f64 + 1.0) * hertz / rate as f64).floor();
+        ensure!(
+            low <= high && bin(low) >= 0.0 && bin(high) < bins as f64,
+            "{low} to {high} Hz is not within the spectrum"
+        );
+        let mel = |hertz: f64| 2595.0 * (1.0 + hertz / 700.0).log10();
+        let step = (mel(high) - mel(low)) / (bands + 2) as f64;
+        let edge = |index| bin(700.0 * (10f64.powf((mel(low) + step * index as f64) / 2595.0) - 1.0));
+        let edges = Array::from_tensor(&Tensor::vector(dtype, (0..bands + 2).map(edge)))?;
+        let [left, peak, right] = [0, 1, 2].map(|first| edges.slice_axis(0, Span::new(first, bands)));
+        let (peak, places) = (peak?, Array::iota(bins, dtype)?.unsqueeze(1)?);
+        let slope = |width: Array, distance: Array| {
+            let width = width.maximum(1)?;
+            width.sub(distance)?.div(&width)
+        };
+        let rising = slope(peak.sub(left?)?, peak.sub(&places)?)?;
+        rising.minimum(slope(right?.sub(&peak)?, places.sub(&peak)?)?)?.maximum(0)
+    })
+}
