@@ -71,8 +71,8 @@ impl Array {
         padded.strided(&dims, &strides)
     }
 
-    /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
-    pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
+    /// The shape that [`Self::conv`] gives, if its operands fit.
+    pub(super) fn conv_shape(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Vec<i64>> {
         let counts = self.window_counts(windows)?;
         let outputs = weights.dim(0)?;
         let fits = weights.rank() == self.rank()
@@ -81,7 +81,12 @@ impl Array {
             && outputs % groups == 0
             && weights.dim(-1)?.checked_mul(groups) == Some(self.dim(-1)?);
         ensure!(fits, "channels-last weights {weights} in {groups} groups do not fit the input {self}");
-        let dims = [&[self.dim(0)?], &*counts, &[outputs]].concat();
+        Ok([&[self.dim(0)?], &*counts, &[outputs]].concat())
+    }
+
+    /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
+    pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
+        let (dims, outputs) = (self.conv_shape(weights, windows, groups)?, weights.dim(0)?);
         if self.size() == 0 || weights.size() == 0 {
             return Self::full(&dims, self.dtype(), 0);
         }

@@ -2,12 +2,24 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Array, Reduction};
+use super::{Array, Device, Reduction};
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
 
 /// The most partial products of an integer matmul that exist at once, unless one term has more.
 const INTEGER_PRODUCTS: usize = 1 << 22;
+
+/// On Linux, MLX's CPU kernels multiply half-precision matrices about 25 times slower than float32.
+fn in_fast_type<const N: usize>(
+    operands: [&Array; N],
+    multiply: impl Fn([&Array; N]) -> Result<Array>,
+) -> Result<Array> {
+    if !(cfg!(target_os = "linux") && Device::current() == Device::Cpu && operands[0].dtype().is_half()) {
+        return multiply(operands);
+    }
+    let wide = operands.iter().map(|operand| operand.widen()).collect::<Result<Vec<_>>>()?;
+    multiply(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
+}
 
 impl Array {
     /// NumPy's `matmul`.
@@ -23,7 +35,7 @@ impl Array {
         }
         ensure!(self.dim(-1)? == other.dim(-2)?, mismatch());
         if self.dtype().is_float() && self.size() > 0 && other.size() > 0 {
-            return kernel!(mlx_matmul(self.raw(), other.raw()));
+            return in_fast_type([self, other], |[a, b]| kernel!(mlx_matmul(a.raw(), b.raw())));
         }
 
         // MLX multiplies only floats, so integers are summed a block of terms at a time.
@@ -50,10 +62,28 @@ impl Array {
             let is_row = addend.size() == 1 || addend.shape().last() == Some(&(addend.size() as i64));
             if *shape::broadcast(&dims, addend.shape())? == *dims && (is_row || self.rank() == 2) {
                 let addend = if is_row { addend.reshape(&[-1])? } else { addend.clone() };
-                return kernel!(mlx_addmm(addend.raw(), self.raw(), other.raw(), alpha, beta));
+                return self.addmm(other, &addend, alpha, beta);
             }
         }
         self.matmul(other)?.scale(alpha)?.add(addend.scale(beta)?)
+    }
+
+    /// `alpha * self @ other`, scaled before a half-precision product could overflow.
+    pub fn matmul_scaled(&self, other: &Self, alpha: f32) -> Result<Self> {
+        let plain = self.rank() >= 2 && other.rank() >= 2 && self.size() > 0 && other.size() > 0;
+        if alpha == 1.0 {
+            self.matmul(other)
+        } else if plain && self.dtype().is_float() && self.dim(-1)? == other.dim(-2)? {
+            self.addmm(other, &Self::full(&[1], self.dtype(), 0)?, alpha, 0.0)
+        } else {
+            self.widen()?.matmul(&other.widen()?)?.scale(alpha)?.cast(self.dtype())
+        }
+    }
+
+    fn addmm(&self, other: &Self, addend: &Self, alpha: f32, beta: f32) -> Result<Self> {
+        in_fast_type([self, other, addend], |[a, b, c]| {
+            kernel!(mlx_addmm(c.raw(), a.raw(), b.raw(), alpha, beta))
+        })
     }
 
     /// Multiplies by a factor that is often one. Integers truncate.

@@ -6,6 +6,7 @@ mod cast;
 mod channel_norm;
 mod control_flow;
 mod conv;
+mod embedding;
 mod gather;
 mod generate;
 mod logic;
@@ -14,6 +15,8 @@ mod named_activation;
 mod norm;
 mod pool;
 mod recurrent;
+mod quantize;
+mod quantized;
 mod reduce;
 mod reshape;
 mod rewritten;
@@ -39,6 +42,7 @@ const FAMILIES: &[&[Operator]] = &[
     channel_norm::OPERATORS,
     control_flow::OPERATORS,
     conv::OPERATORS,
+    embedding::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
     logic::OPERATORS,
@@ -46,6 +50,8 @@ const FAMILIES: &[&[Operator]] = &[
     norm::OPERATORS,
     pool::OPERATORS,
     recurrent::OPERATORS,
+    quantize::OPERATORS,
+    quantized::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     rewritten::OPERATORS,
