@@ -21,6 +21,16 @@ pub struct Input<'a> {
     pub memory: &'a [Cell<u8>],
 }
 
+/// The C API numbers three types differently from ONNX.
+pub(super) fn element_type(code: i32) -> Option<DType> {
+    match code {
+        24 => Some(DType::U2),
+        25 => Some(DType::I2),
+        26 => Some(DType::F8E8M0),
+        _ => DType::from_onnx(code.into()),
+    }
+}
+
 /// # Safety
 ///
 /// `value` and its bytes must outlive `'a`.
@@ -29,7 +39,7 @@ pub(super) unsafe fn tensor<'a>(value: *const OrtValue) -> Result<Input<'a>> {
     let (mut code, mut dims, mut rank) = (0i32, ptr::null(), 0);
     // The code is read as an integer, since a newer host has types that the enum lacks.
     ort!(GetTensorElementTypeAndShapeDataReference(value, (&raw mut code).cast(), &mut dims, &mut rank))?;
-    let dtype = DType::from_onnx(code.into()).context("the tensor is not numeric")?;
+    let dtype = element_type(code).context("the tensor is not numeric")?;
     let size = get!(GetTensorSizeInBytes(value) -> 0usize)?;
     let data = get!(GetTensorData(value) -> ptr::null::<c_void>())?;
     // SAFETY: the host just described these dimensions and bytes.

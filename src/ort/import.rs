@@ -12,7 +12,7 @@ use ort_sys::{
 };
 
 use super::api::{api, text};
-use super::context::tensor;
+use super::context::{element_type, tensor};
 use super::{Offer, initializer};
 use crate::ir::{Attribute, Body, Constant, DType, Graph, Node, Shape, Tensor, Value, ValueId, shape};
 
@@ -198,7 +198,7 @@ fn tensor_type(info: *const OrtValueInfo) -> Result<(Option<DType>, Option<Shape
     ort!(GetDimensions(tensor, dims.as_mut_ptr(), dims.len()))?;
     // SAFETY: the description lives as long as the graph.
     let has_shape = unsafe { (api().TensorTypeAndShape_HasShape)(tensor) };
-    Ok((DType::from_onnx(get!(GetTensorElementType(tensor) -> 0i32)?.into()), has_shape.then_some(dims)))
+    Ok((element_type(get!(GetTensorElementType(tensor) -> 0i32)?), has_shape.then_some(dims)))
 }
 
 /// `None` for a graph, which is listed apart.

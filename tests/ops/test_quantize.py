@@ -32,7 +32,9 @@ def test_granularities(device, dtype, shape, attributes):
     check_op(device, "DequantizeLinear", [rand(3, 5, 4, dtype=dtype), *parameters], tolerance=0, **attributes)
 
 
-@pytest.mark.parametrize("node", [{"opset": 10}, {"opset": 13}, {"opset": 19}, {"opset": 25}, {"domain": "com.microsoft"}])
+@pytest.mark.parametrize(
+    "node", [{"opset": 10}, {"opset": 13}, {"opset": 19}, {"opset": 25}, {"domain": "com.microsoft"}]
+)
 def test_versions_without_a_zero_point(device, node):
     check_op(device, "QuantizeLinear", [rand(3, 4), f32(0.01)], **node)
     check_op(device, "DequantizeLinear", [rand(3, 4, dtype=np.int8), f32(0.01)], **node)

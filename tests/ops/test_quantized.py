@@ -48,7 +48,8 @@ def test_sums_of_extreme_values_stay_exact(device, a, a_zero, b, b_zero):
 
 
 @pytest.mark.parametrize(
-    ("left", "right"), [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2)), ((0, 4), (4, 2))]
+    ("left", "right"),
+    [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2)), ((0, 4), (4, 2))],
 )
 def test_matmul_integer_shapes(device, left, right):
     inputs = [draw(np.uint8, *left), draw(np.uint8, *right), draw(np.uint8, 1), draw(np.uint8, 1, seed=1)]
