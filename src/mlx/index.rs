@@ -1,13 +1,147 @@
 //! Gathers and updates. MLX checks no index, so each one passes a guard first.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 
 use super::Array;
+use super::array::{List, narrow, narrow_all};
 use crate::ir::shape::{self, Span};
-use crate::ir::{DType, Shape};
+use crate::ir::{DType, Shape, Tensor};
 use crate::sys::mlx::*;
 
+/// Metal binds 31 buffers to a kernel, and its gather and scatter use 20 before the first index array.
+pub(super) const MOST_INDEX_ARRAYS: usize = 11;
+
+/// Arrays that index an array's leading axes, one each, and broadcast together. They are in range.
+pub struct Positions {
+    pub(super) indices: Vec<Array>,
+    /// The sizes of the axes that they index.
+    pub(super) bounds: Shape,
+    /// What they broadcast to.
+    pub(super) shape: Shape,
+}
+
+impl Positions {
+    /// The last axis of `tuples` indexes `dims`, after `batch` axes that the two have in common.
+    pub fn of_tuples(tuples: &Array, dims: &[i64], batch: usize) -> Result<Self> {
+        let (width, shape) = (tuples.dim(-1)? as usize, &tuples.shape()[..tuples.rank() - 1]);
+        let fits = batch <= shape.len() && batch + width <= dims.len() && shape[..batch] == dims[..batch];
+        ensure!(fits, "the indices {tuples} do not fit data of shape {dims:?}");
+        let tuples = tuples.tuples_into(&dims[batch..][..width])?;
+        let counters = (0..batch).map(|axis| Array::counter(shape, axis, tuples.dtype()));
+        let columns = (0..width as i64).map(|at| tuples.slice_axis(-1, Span::new(at, 1))?.reshape(shape));
+        let indices = counters.chain(columns).try_collect()?;
+        Ok(Self { indices, bounds: dims[..batch + width].into(), shape: shape.into() })
+    }
+
+    /// Each element's own position in `indices`, with its value in place of the one along `axis`.
+    pub fn along(indices: &Array, dims: &[i64], axis: i64) -> Result<Self> {
+        let (axis, shape) = (indices.fit_along(dims, axis)?, indices.shape());
+        let index = |at| {
+            if at == axis {
+                indices.indices_into(dims[at])
+            } else {
+                Array::counter(shape, at, indices.dtype())
+            }
+        };
+        Ok(Self {
+            indices: (0..dims.len()).map(index).try_collect()?,
+            bounds: dims.into(),
+            shape: shape.into(),
+        })
+    }
+
+    /// The same positions, as one row-major index into the axes merged.
+    pub(super) fn merged(&self) -> Result<Self> {
+        let mut flat = Array::full(&self.shape, DType::I64, 0)?;
+        for (index, &dim) in self.indices.iter().zip(&self.bounds) {
+            let index = index.cast(DType::I64)?;
+            flat = flat.mul(dim)?.add(index.add(dim)?.keep_where(&index.less(0)?, &index)?)?;
+        }
+        let bounds = Shape::from_elem(shape::element_count(&self.bounds)? as i64, 1);
+        Ok(Self { indices: vec![flat], bounds, shape: self.shape.clone() })
+    }
+
+    /// The axes of `data` that are not indexed.
+    pub(super) fn rest<'a>(&self, data: &'a Array) -> Result<&'a [i64]> {
+        ensure!(data.shape().starts_with(&self.bounds), "the indices were not made for {data}");
+        Ok(&data.shape()[self.bounds.len()..])
+    }
+
+    /// The index arrays and their axes, as MLX takes them.
+    pub(super) fn raw(&self) -> Result<(List, Vec<i32>)> {
+        let full: Vec<_> = self.indices.iter().map(|index| index.broadcast_to(&self.shape)).try_collect()?;
+        Ok((List::new(&full)?, (0..full.len() as i32).collect()))
+    }
+}
+
 impl Array {
+    /// An int32 vector made on the host, where guards can check it at no cost to the device.
+    pub fn table(len: i64, entry: impl Fn(i64) -> i64) -> Result<Self> {
+        ensure!(len <= 1 << 28, "an axis of {len} elements is too long to index");
+        Self::filled(DType::I32, &[len], |bytes| {
+            for (at, bytes) in (0..).zip(bytes.chunks_exact_mut(4)) {
+                bytes.copy_from_slice(&narrow(entry(at))?.to_le_bytes());
+            }
+            Ok(())
+        })
+    }
+
+    /// `0, 1, ...` along one axis of `dims`, with size one on the others.
+    fn counter(dims: &[i64], axis: usize, dtype: DType) -> Result<Self> {
+        Self::from_tensor(&Tensor::vector(dtype, 0..dims[axis]))?.laid_along(axis, dims.len())
+    }
+
+    /// Checks that these indices are no larger than `dims`, except along `axis`, which it returns.
+    pub fn fit_along(&self, dims: &[i64], axis: i64) -> Result<usize> {
+        let axis = shape::axis(axis, dims.len())?;
+        let fits = |at: usize| at == axis || self.shape()[at] <= dims[at];
+        ensure!(
+            self.rank() == dims.len() && (0..dims.len()).all(fits),
+            "the indices {self} do not fit data of shape {dims:?}"
+        );
+        Ok(axis)
+    }
+
+    /// [`Self::indices_into`] for tuples along the last axis, with one check for all of `dims`.
+    fn tuples_into(&self, dims: &[i64]) -> Result<Self> {
+        if self.size() == 0 {
+            return Ok(self.clone());
+        }
+        if let Ok(&dim) = dims.iter().all_equal_value() {
+            return self.indices_into(dim);
+        }
+        if let Some(numbers) = self.host_numbers() {
+            let mut pairs = numbers.map(|number| number.to_int() as i64).zip(dims.iter().cycle());
+            if let Some((index, dim)) = pairs.find(|&(index, &dim)| !(-dim..dim).contains(&index)) {
+                bail!("index {index} is outside [{}, {}]", -dim, dim - 1);
+            }
+            return Ok(self.clone());
+        }
+        let message = format!("an index is outside the axes of sizes {dims:?}");
+        ensure!(!dims.contains(&0), message);
+        let bound = |f: fn(&i64) -> i64| Self::from_tensor(&Tensor::vector(self.dtype(), dims.iter().map(f)));
+        let clamped = self.maximum(bound(|dim| -dim)?)?.minimum(bound(|dim| dim - 1)?)?;
+        clamped.not_equal(self)?.fail_if_any(message)?;
+        Ok(clamped)
+    }
+
+    /// Replaces the leading axes with the shape of `positions`.
+    pub fn gather(&self, positions: &Positions) -> Result<Self> {
+        let rest = positions.rest(self)?;
+        let dims = [&positions.shape, rest].concat();
+        if dims.contains(&0) {
+            return Self::full(&dims, self.dtype(), 0);
+        }
+        if !(1..=MOST_INDEX_ARRAYS).contains(&positions.indices.len()) {
+            return self.reshape(&[&[-1], rest].concat())?.gather(&positions.merged()?);
+        }
+        let (list, axes) = positions.raw()?;
+        let sizes = narrow_all(&[&vec![1; axes.len()], rest].concat())?;
+        kernel!(mlx_gather(self.raw(), list.0, axes.as_ptr(), axes.len(), sizes.as_ptr(), sizes.len()))?
+            .reshape(&dims)
+    }
+
     /// Indices that are safe on an axis of size `dim`. Negative ones count from its end.
     pub(super) fn indices_into(&self, dim: i64) -> Result<Self> {
         self.within(-dim..=dim - 1, "index")

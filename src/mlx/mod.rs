@@ -23,8 +23,10 @@ mod matmul;
 pub mod memory;
 mod nn;
 mod owner;
+mod pick;
 mod reduce;
 mod spread;
+mod scatter;
 pub mod tally;
 mod transfer;
 
@@ -35,6 +37,7 @@ pub use evaluate::{Ticket, eval, eval_async, without_evaluating};
 pub use fuse::fused;
 pub use guard::{Check, take_checks};
 pub use integer::Offset;
+pub use index::Positions;
 pub use nn::Mask;
 pub use owner::{Owned, on_owner};
 pub use reduce::Reduction;

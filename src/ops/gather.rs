@@ -1,12 +1,36 @@
 //! Reading elements by index.
 
 use super::prelude::*;
+use crate::mlx::Positions;
 
-pub const OPERATORS: &[Operator] = &[op("Gather", 1.., gather)];
+pub const OPERATORS: &[Operator] = &[
+    op("Gather", 1.., gather),
+    op("GatherElements", 11.., gather_elements),
+    op("GatherND", 11.., gather_nd),
+];
 
 fn gather(node: &mut Binder) -> Bound {
     let (data, axis) = (node.tensor(0, ANY)?, node.attr_or("axis", 0)?);
     let indices = node.tensor(1, INDEX)?;
     let lowering = node.computes(move |frame| frame[data].take(&frame[indices], axis))?;
     Ok(lowering.or_on_host(move |frame| frame.host(data).take(frame.host(indices), axis).ok()))
+}
+
+fn gather_elements(node: &mut Binder) -> Bound {
+    let (data, indices, axis) = (node.tensor(0, ANY)?, node.tensor(1, INDEX)?, node.attr_or("axis", 0)?);
+    node.computes(move |frame| {
+        let (data, indices) = (&frame[data], &frame[indices]);
+        // Nothing broadcasts: where the indices are smaller, they see only the start of the data.
+        let (along, mut seen) = (indices.fit_along(data.shape(), axis)?, Span::whole(indices.shape()));
+        seen[along].len = data.shape()[along];
+        data.slice(&seen)?.take_along(indices, axis)
+    })
+}
+
+fn gather_nd(node: &mut Binder) -> Bound {
+    let (data, tuples) = (node.tensor(0, ANY)?, node.tensor(1, INDEX)?);
+    let batch = usize::try_from(node.attr_or("batch_dims", 0i64)?).context("batch_dims is negative")?;
+    node.computes(move |frame| {
+        frame[data].gather(&Positions::of_tuples(&frame[tuples], frame[data].shape(), batch)?)
+    })
 }

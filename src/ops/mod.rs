@@ -13,14 +13,19 @@ mod logic;
 mod matmul;
 mod named_activation;
 mod norm;
+mod pad;
 mod pool;
 mod recurrent;
 mod quantize;
 mod quantized;
+mod rearrange;
 mod reduce;
 mod reshape;
+mod resize;
 mod rewritten;
 mod signal;
+mod scatter;
+mod select;
 mod slice;
 mod transcendental;
 mod window;
@@ -48,14 +53,19 @@ const FAMILIES: &[&[Operator]] = &[
     logic::OPERATORS,
     matmul::OPERATORS,
     norm::OPERATORS,
+    pad::OPERATORS,
     pool::OPERATORS,
     recurrent::OPERATORS,
     quantize::OPERATORS,
     quantized::OPERATORS,
+    rearrange::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
+    resize::OPERATORS,
     rewritten::OPERATORS,
     signal::OPERATORS,
+    scatter::OPERATORS,
+    select::OPERATORS,
     slice::OPERATORS,
     transcendental::OPERATORS,
 ];

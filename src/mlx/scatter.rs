@@ -1,0 +1,131 @@
+//! Writing elements by index, also for the 64-bit types that no GPU scatters.
+
+use anyhow::{Result, ensure};
+
+use super::index::MOST_INDEX_ARRAYS;
+use super::{Array, Device, Positions, Reduction};
+use crate::ir::shape::{self, Span};
+use crate::ir::{DType, Shape};
+use crate::sys::mlx::*;
+
+fn can_scatter(dtype: DType) -> bool {
+    dtype.size() < 8 || Device::current() == Device::Cpu
+}
+
+fn combine(a: &Array, b: &Array, reduction: Reduction) -> Result<Array> {
+    match reduction {
+        Reduction::Sum | Reduction::Mean => a.add(b),
+        Reduction::Product => a.mul(b),
+        Reduction::Max => a.maximum(b),
+        Reduction::Min => a.minimum(b),
+    }
+}
+
+impl Array {
+    /// A copy with `updates` at `positions`, or with each reduced into the element that is there.
+    /// MLX writes in place if nothing else holds our bytes by then.
+    pub fn scatter(
+        &self,
+        positions: &Positions,
+        updates: &Self,
+        reduction: Option<Reduction>,
+    ) -> Result<Self> {
+        let (rest, dtype) = (positions.rest(self)?, self.dtype());
+        let dims = [&positions.shape, rest].concat();
+        ensure!(updates.shape() == dims, "the updates {updates} do not have the shape {dims:?}");
+        if updates.size() == 0 {
+            return Ok(self.clone());
+        }
+        if !(1..=MOST_INDEX_ARRAYS).contains(&positions.indices.len()) {
+            let rows = self.reshape(&[&[-1], rest].concat())?;
+            return rows.scatter(&positions.merged()?, updates, reduction)?.reshape(self.shape());
+        }
+        let scatter_as =
+            |wide| self.cast(wide)?.scatter(positions, &updates.cast(wide)?, reduction)?.cast(dtype);
+        match reduction {
+            Some(Reduction::Mean) => self.scatter_mean(positions, updates),
+            Some(Reduction::Sum | Reduction::Product) if dtype.is_half() => scatter_as(DType::F32),
+            Some(_) if dtype == DType::Bool => scatter_as(DType::I32),
+            _ if can_scatter(dtype) => self.scatter_kernel(positions, updates, reduction),
+            _ => self.scatter_by_gathering(positions, updates, reduction),
+        }
+    }
+
+    fn scatter_kernel(
+        &self,
+        positions: &Positions,
+        updates: &Self,
+        reduction: Option<Reduction>,
+    ) -> Result<Self> {
+        ensure!(can_scatter(self.dtype()), "the GPU cannot scatter {}", self.dtype());
+        let function = match reduction {
+            None => mlx_scatter,
+            Some(Reduction::Sum | Reduction::Mean) => mlx_scatter_add,
+            Some(Reduction::Product) => mlx_scatter_prod,
+            Some(Reduction::Max) => mlx_scatter_max,
+            Some(Reduction::Min) => mlx_scatter_min,
+        };
+        let (list, axes) = positions.raw()?;
+        let slices =
+            updates.reshape(&[&*positions.shape, &vec![1; axes.len()], positions.rest(self)?].concat())?;
+        kernel!(function(self.raw(), list.0, slices.raw(), axes.as_ptr(), axes.len()))
+    }
+
+    /// The element that is there counts once. Integers round down.
+    fn scatter_mean(&self, positions: &Positions, updates: &Self) -> Result<Self> {
+        let dtype = self.dtype();
+        let widen =
+            |x: &Self| if dtype.is_int() && dtype.bits() < 64 { x.cast(DType::I64) } else { x.widen() };
+        let sum = widen(self)?.scatter(positions, &widen(updates)?, Some(Reduction::Sum))?;
+        let ones = |dims: &[i64]| Self::full(dims, DType::I32, 1);
+        let count = ones(self.shape())?.scatter(positions, &ones(updates.shape())?, Some(Reduction::Sum))?;
+        let count = count.cast(sum.dtype())?;
+        let mean = sum.div(&count)?;
+        let floored = if dtype.is_int() {
+            mean.sub(mean.mul(&count)?.greater(&sum)?.cast(sum.dtype())?)?
+        } else {
+            mean
+        };
+        floored.cast(dtype)
+    }
+
+    /// Scatters only the number of the last update to each position, and then gathers that update.
+    fn scatter_by_gathering(
+        &self,
+        positions: &Positions,
+        updates: &Self,
+        reduction: Option<Reduction>,
+    ) -> Result<Self> {
+        let (rest, count) = (positions.rest(self)?, shape::element_count(&positions.shape)? as i64);
+        let (rows, mut updates) =
+            (self.reshape(&[&[-1], rest].concat())?, updates.reshape(&[&[count], rest].concat())?);
+        let per_row = |x: Self| x.reshape(&[vec![-1], vec![1; rest.len()]].concat());
+        let row_at = |index: &Self, of: &Self| Positions {
+            indices: vec![index.clone()],
+            bounds: Shape::from_elem(of.shape()[0], 1),
+            shape: index.shape().into(),
+        };
+        let mut targets = positions.merged()?.indices[0].reshape(&[count])?;
+        if let Some(reduction) = reduction {
+            // Sorted by target, each update takes in twice as many of its forerunners with each step.
+            let order = row_at(&targets.argsort(0)?, &targets);
+            (targets, updates) = (targets.gather(&order)?, updates.gather(&order)?);
+            for shift in (0..).map(|step| 1 << step).take_while(|&shift| shift < count) {
+                let (earlier, later) = (Span::new(0, count - shift), Span::new(shift, count - shift));
+                let same = targets.slice_axis(0, earlier)?.equal(targets.slice_axis(0, later)?)?;
+                let own = updates.slice_axis(0, later)?;
+                let joined = combine(&updates.slice_axis(0, earlier)?, &own, reduction)?;
+                let head = updates.slice_axis(0, Span::new(0, shift))?;
+                updates = Self::concat(&[&head, &joined.keep_where(&per_row(same)?, &own)?], 0)?;
+            }
+        }
+        let (nobody, numbers) =
+            (Self::full(&rows.shape()[..1], DType::I32, -1)?, Self::iota(count, DType::I32)?);
+        let last = nobody.scatter_kernel(&row_at(&targets, &rows), &numbers, Some(Reduction::Max))?;
+        let mut new = updates.gather(&row_at(&last, &updates))?;
+        if let Some(reduction) = reduction {
+            new = combine(&rows, &new, reduction)?;
+        }
+        new.keep_where(&per_row(last.greater_equal(0)?)?, &rows)?.reshape(self.shape())
+    }
+}
