@@ -56,7 +56,9 @@ def test_minilm_keeps_to_its_planned_peak_under_a_memory_limit(minilm, device, t
     free = in_new_process(run, {"ANSWER": str(tmp_path / "free")})
     planned = int(re.search(r"memory plan: peak (\d+)", free.stderr)[1])
     limit = int(free.stdout.split()[0]) + 3 * planned // 2
-    limited = in_new_process(run, {"ANSWER": str(tmp_path / "limited"), "ONNXRUNTIME_EP_MLX_MEMORY_LIMIT_BYTES": str(limit)})
+    limited = in_new_process(
+        run, {"ANSWER": str(tmp_path / "limited"), "ONNXRUNTIME_EP_MLX_MEMORY_LIMIT_BYTES": str(limit)}
+    )
     weights, peak = map(int, limited.stdout.split())
     print(f"planned {planned}, measured {peak - weights}")
     assert weights + planned / 1.5 <= peak <= limit
@@ -84,7 +86,9 @@ def resnet18():
         name = f"c{len(lines)}"
         weights[f"{name}w"] = rand(outputs, inputs, size, size, seed=len(lines)) / (size * inputs**0.5)
         weights[f"{name}b"] = rand(outputs, seed=len(lines))
-        lines.append(f"{name} = Conv<strides = [{stride}, {stride}], pads = {[size // 2] * 4}>({x}, {name}w, {name}b)")
+        lines.append(
+            f"{name} = Conv<strides = [{stride}, {stride}], pads = {[size // 2] * 4}>({x}, {name}w, {name}b)"
+        )
         return name
 
     def then(call):
@@ -100,7 +104,13 @@ def resnet18():
         x, width = then(f"Relu({total})"), outputs
     features = then(f"Flatten({then(f'GlobalAveragePool({x})')})")
     body = "\n".join([*lines, f"y = Gemm<transB = 1>({features}, w, b)"])
-    return parse(f"g (float[N, 3, H, W] image) => (float[N, 10] y) {{ {body} }}", 17, w=rand(10, 512), b=rand(10), **weights)
+    return parse(
+        f"g (float[N, 3, H, W] image) => (float[N, 10] y) {{ {body} }}",
+        17,
+        w=rand(10, 512),
+        b=rand(10),
+        **weights,
+    )
 
 
 def test_a_resnet_gives_the_cpu_providers_answer(device):

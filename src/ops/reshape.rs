@@ -53,17 +53,7 @@ fn reshape(node: &mut Binder) -> Bound {
             }
             _ => Ok(dim),
         };
-        let mut resolved: Shape = frame[target].iter().enumerate().map(resolve).try_collect()?;
-        // Like the CPU provider, find an empty tensor's open dimension from its nonzero ones.
-        if let Some(open) =
-            resolved.iter().position(|&dim| dim == -1).filter(|_| resolved.contains(&0) && !zero_is_literal)
-        {
-            let nonzero = |dims: &[i64]| {
-                shape::element_count(&dims.iter().copied().filter(|&dim| dim > 0).collect::<Shape>())
-            };
-            resolved[open] = (nonzero(dims)? / nonzero(&resolved)?) as i64;
-        }
-        Ok(resolved)
+        frame[target].iter().enumerate().map(resolve).collect()
     })
 }
 

@@ -7,12 +7,14 @@
 mod cuts;
 mod footprint;
 mod lifetime;
+mod order;
 mod placement;
 #[cfg(test)]
 mod tests;
 mod view_map;
 
 pub use footprint::{Footprint, Sizes, worth_detaching};
+pub use order::order;
 pub use view_map::ViewMap;
 
 /// Values are numbered from zero, and each is written once.
@@ -47,8 +49,8 @@ pub struct Dataflow {
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,
     pub views: ViewMap,
-    /// Constants small enough to be kept on the host as well.
-    pub host_constants: Vec<ValueId>,
+    /// Constants and inputs that may be on the host from the start.
+    pub starts_on_host: Vec<ValueId>,
 }
 
 /// An update that may overwrite its operand, because nothing reads those bytes afterwards.

@@ -15,7 +15,7 @@ pub fn assign(flow: &Dataflow, plan: &mut Plan) {
 
     // Whatever follows from those inputs, small constants and shapes alone costs the device nothing.
     let mut known = vec![false; flow.value_count];
-    plan.host_inputs.iter().chain(&flow.host_constants).for_each(|&value| known[value] = true);
+    plan.host_inputs.iter().chain(&flow.starts_on_host).for_each(|&value| known[value] = true);
     for (step, step_plan) in flow.steps.iter().zip(&mut plan.steps) {
         for &(value, access) in &step.reads {
             if access == Access::Host && !known[value] {

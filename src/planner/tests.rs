@@ -192,7 +192,7 @@ fn only_data_dependent_host_reads_are_read_backs() {
         ],
         inputs: vec![0, 1],
         outputs: vec![8],
-        host_constants: vec![2],
+        starts_on_host: vec![2],
         ..Dataflow::default()
     };
     let plan = Plan::new(&flow);
@@ -220,4 +220,28 @@ fn cuts_fall_where_fewest_roots_are_live() {
     let cuts: Vec<_> =
         Plan::new(&flow).steps.iter().enumerate().filter(|(_, step)| step.cut).map(|(at, _)| at).collect();
     assert!(cuts.len() >= 3 && cuts.iter().all(|at| at % 4 == 3), "{cuts:?}");
+}
+
+#[test]
+fn any_order_chosen_runs_each_step_once_and_after_its_operands() {
+    for seed in 0..200 {
+        let (flow, _) = random_flow(&mut Rng::with_seed(seed));
+        let mut written = vec![0, 1, 2];
+        for index in order(&flow) {
+            assert!(flow.steps[index].reads.iter().all(|(value, _)| written.contains(value)), "seed {seed}");
+            written.extend(&flow.steps[index].writes);
+        }
+        written.sort();
+        assert!(written.into_iter().eq(0..flow.value_count), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_last_reader_is_not_put_off() {
+    // A chain 0 -> 1 -> 2 -> 3, and only then a summary of each link.
+    let steps =
+        vec![step(&[0], &[1]), step(&[1], &[2]), step(&[2], &[3]), step(&[1], &[4]), step(&[2], &[5])];
+    let flow =
+        Dataflow { value_count: 6, steps, inputs: vec![0], outputs: vec![3, 4, 5], ..Dataflow::default() };
+    assert_eq!(order(&flow), [0, 1, 3, 2, 4]);
 }

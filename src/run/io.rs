@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ptr;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use itertools::Itertools;
 
 use super::pacer::Pacer;
@@ -71,7 +71,10 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
     let inputs = lent.into_iter().map(|(array, _)| array.into()).collect();
     let outputs = executor::execute(program, inputs, &pacer, &mut unpin)?;
 
-    let outputs: Vec<_> = outputs.into_iter().map(|datum| datum.array()?.contiguous()).try_collect()?;
+    let lay_out = |(index, datum): (usize, Datum)| {
+        datum.array().and_then(Array::contiguous).with_context(|| program.maker_of(index))
+    };
+    let outputs: Vec<_> = outputs.into_iter().enumerate().map(lay_out).try_collect()?;
     pacer.into_inner().finish(outputs.iter().collect())?;
     deliver(program, context, outputs)
 }

@@ -46,7 +46,10 @@ impl Pacer {
     ) -> Result<bool> {
         let wanted = self.pending_bytes.saturating_add(bytes);
         let over_limit = match self.limit {
-            Some(limit) if bytes > 0 => wanted.saturating_add(memory::active_bytes()? as u64) > limit,
+            // Half again leaves room for the copies that MLX's kernels make unseen.
+            Some(limit) if bytes > 0 => {
+                wanted.saturating_add(wanted / 2 + memory::active_bytes()? as u64) > limit
+            }
             _ => false,
         };
         let cut = self.pending_bytes > 0 && (must_follow || over_limit || bytes > 0 && wanted > WINDOW);

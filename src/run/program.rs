@@ -5,8 +5,8 @@ use itertools::Itertools;
 
 use super::Weights;
 use super::step::{Fetch, Step};
-use crate::bind::{Lowering, Need, Source};
-use crate::ir::{DType, Graph, Node};
+use crate::bind::{BoundBody, Lowering, Need, Source};
+use crate::ir::{DType, Graph, Node, ValueId};
 use crate::planner::{self, Access, Dataflow, Plan};
 
 pub struct Program {
@@ -19,6 +19,20 @@ pub struct Program {
 impl Program {
     /// `lowerings` has one entry for each of the graph's nodes.
     pub fn load(graph: &Graph, lowerings: Vec<Lowering>, weights: &mut Weights) -> Result<Self> {
+        Self::new(graph, lowerings, weights, &[])
+    }
+
+    /// A body may be given host values, such as a loop's counter.
+    pub(super) fn load_body(bound: BoundBody, weights: &mut Weights) -> Result<Self> {
+        Self::new(&bound.body.graph, bound.lowerings, weights, &bound.body.graph.inputs)
+    }
+
+    fn new(
+        graph: &Graph,
+        lowerings: Vec<Lowering>,
+        weights: &mut Weights,
+        host_inputs: &[ValueId],
+    ) -> Result<Self> {
         let uses = graph.use_counts();
         let load_step = |(node, lowering): (&Node, _)| {
             Step::load(graph, node, &uses, lowering, weights).with_context(|| node.to_string())
@@ -32,12 +46,22 @@ impl Program {
             anyhow::Ok((Fetch::load(&source, Need::Datum, weights)?, dtype))
         };
         let outputs = graph.outputs.iter().map(load_output).try_collect()?;
-        let flow = dataflow(graph, &steps);
+        let order = planner::order(&dataflow(graph, &steps));
+        let mut unordered = steps.into_iter().map(Some).collect_vec();
+        let steps = order.into_iter().filter_map(|index| unordered[index].take()).collect_vec();
+        let mut flow = dataflow(graph, &steps);
+        flow.starts_on_host.extend(host_inputs);
         Ok(Self { plan: Plan::new(&flow), steps, outputs, flow })
     }
 
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// Names the node that makes an output, for errors.
+    pub(super) fn maker_of(&self, output: usize) -> String {
+        let maker = self.flow.steps.iter().position(|step| step.writes.contains(&self.flow.outputs[output]));
+        maker.map_or_else(|| format!("output {output}"), |index| self.steps[index].label.clone())
     }
 }
 
@@ -48,7 +72,7 @@ fn dataflow(graph: &Graph, steps: &[Step]) -> Dataflow {
         value_count: graph.values.len() + 2,
         inputs: graph.inputs.clone(),
         outputs: graph.outputs.clone(),
-        host_constants: vec![host_constant],
+        starts_on_host: vec![host_constant],
         ..Dataflow::default()
     };
     let value_of = |fetch: &Fetch| match fetch {

@@ -121,8 +121,7 @@ impl Step {
             );
         }
         let bodies = mem::take(&mut lowering.bodies).into_iter();
-        let bodies =
-            bodies.map(|bound| Program::load(&bound.body.graph, bound.lowerings, weights)).try_collect()?;
+        let bodies = bodies.map(|bound| Program::load_body(bound, weights)).try_collect()?;
         let output = |value: &Option<ValueId>| {
             value.filter(|&value| uses[value] > 0).and_then(|value| Some((value, graph.values[value].dtype?)))
         };

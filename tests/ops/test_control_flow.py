@@ -19,7 +19,9 @@ BRANCHES = """
             else_branch = shift () => (float[] d) <float own = {5}> { e = Add(doubled, own)  d = Erf(e) }
         >
     }"""
-BRANCH_FEEDS = [{"x": rand(2, 3) + by, "outer": np.array(on)} for by, on in [(3, True), (-3, True), (-2, False)]]
+BRANCH_FEEDS = [
+    {"x": rand(2, 3) + by, "outer": np.array(on)} for by, on in [(3, True), (-3, True), (-2, False)]
+]
 
 
 def test_nested_branches_see_outer_values_and_their_own_weights(device):
@@ -54,7 +56,9 @@ COUNTDOWN = """
 @pytest.mark.parametrize("trips", ["trips", '""'])
 def test_a_loop_ends_by_count_or_condition_and_its_state_may_grow(device, trips):
     runs = [(4, True, 9), (9, True, 2), (0, True, 1), (5, False, 3), (-1, True, 2)]
-    feeds = [{"trips": i64(n), "start": np.array(go), "x": rand(3), "fuel": f32([fuel])} for n, go, fuel in runs]
+    feeds = [
+        {"trips": i64(n), "start": np.array(go), "x": rand(3), "fuel": f32([fuel])} for n, go, fuel in runs
+    ]
     check(parse(COUNTDOWN.replace("TRIPS", trips), one=f32(1)), device, *feeds)
 
 

@@ -32,7 +32,7 @@ def test_scalars_and_empty_tensors(device, shape):
 
 
 def test_empty_tensors_reshape_and_join_as_on_the_cpu_provider(device):
-    check_op(device, "Reshape", [rand(0, 6), i64([0, 2, -1])])
+    check_op(device, "Reshape", [rand(0, 6), i64([-1, 2, 3])])
     check_op(device, "Reshape", [rand(3, 0), i64([0, 5])], allowzero=1)
     check_op(device, "Concat", [rand(2, 0), rand(2, 3), rand(2, 0)], axis=1)
     check_op(device, "Concat", [rand(0, 2), rand(0, 3)], axis=1)

@@ -5,7 +5,18 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from harness import assert_close, check, counting, cpu_session, i64, mlx_session, open_session, parse, placement, rand
+from harness import (
+    assert_close,
+    check,
+    counting,
+    cpu_session,
+    i64,
+    mlx_session,
+    open_session,
+    parse,
+    placement,
+    rand,
+)
 
 
 def test_shape_arithmetic_needs_no_kernel_and_no_read_back(device):
@@ -70,7 +81,9 @@ def test_a_weight_that_is_also_an_input_can_be_overridden(device):
 @pytest.mark.parametrize("names", [("sum", "echo"), ("echo", "sum")])
 def test_an_output_bound_to_an_input_buffer_does_not_spoil_another(device, names):
     outputs = ", ".join(f"float[N] {name}" for name in names)
-    model = parse(f"g (float[N] x) => ({outputs}) {{ sum = Add(x, x)\n echo = Reshape(x, flat) }}", flat=i64([-1]))
+    model = parse(
+        f"g (float[N] x) => ({outputs}) {{ sum = Add(x, x)\n echo = Reshape(x, flat) }}", flat=i64([-1])
+    )
     session, x = mlx_session(model, device), rand(50_000)
     shared, echo = ort.OrtValue.ortvalue_from_numpy(x.copy()), ort.OrtValue.ortvalue_from_numpy(0 * x)
     binding = session.io_binding()

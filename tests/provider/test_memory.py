@@ -8,7 +8,20 @@ import onnx
 import pytest
 
 import ort_mlx
-from harness import BACKEND, assert_close, counting, cpu_session, i64, in_new_process, measured, mlx_session, open_session, parse, placement, rand
+from harness import (
+    BACKEND,
+    assert_close,
+    counting,
+    cpu_session,
+    i64,
+    in_new_process,
+    measured,
+    mlx_session,
+    open_session,
+    parse,
+    placement,
+    rand,
+)
 
 MIB = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -30,7 +43,9 @@ def peak_of(session, feed):
 @pytest.mark.parametrize("offset", [0, 16, 4112])
 @pytest.mark.parametrize("first", ["a = Relu(x)", "flat = Reshape(x, all)\n a = Relu(flat)"])
 def test_a_large_input_is_borrowed_and_never_changed(device, first, offset):
-    model = parse(f"g (float[] x) => (float y) {{ {first}\n y = ReduceMean<keepdims = 0>(a) }}", all=i64([-1]))
+    model = parse(
+        f"g (float[] x) => (float y) {{ {first}\n y = ReduceMean<keepdims = 0>(a) }}", all=i64([-1])
+    )
     block = np.empty(MIB + 2**15, np.uint8)
     start = -block.ctypes.data % 2**14 + offset
     x = block[start : start + MIB].view(np.float32).reshape(-1, 64)
@@ -66,14 +81,18 @@ def test_an_input_is_intact_after_a_failed_run(device):
 
 def test_a_long_chain_holds_only_a_few_of_its_values(device):
     # Alternating sizes keep MLX from reusing an operand's buffer for the result.
-    steps = "\n".join(f"v{n} = Cast<to = {6 if n % 2 else 5}>(w{n})\n w{n + 1} = Add(v{n}, v{n})" for n in range(20))
+    steps = "\n".join(
+        f"v{n} = Cast<to = {6 if n % 2 else 5}>(w{n})\n w{n + 1} = Add(v{n}, v{n})" for n in range(20)
+    )
     model = parse(f"g (int32[N] w0) => (int32[N] w20) {{ {steps} }}")
     x = np.ones(4 * MIB, np.int32)
     assert peak_of(mlx_session(model, device), {"w0": x}) <= 4 * x.nbytes
 
 
 def test_small_views_do_not_keep_their_large_roots_alive(device):
-    blocks = "\n".join(f"v{n + 1} = Add(v{n}, v{n})\n head{n} = Slice(v{n + 1}, zero, four)" for n in range(12))
+    blocks = "\n".join(
+        f"v{n + 1} = Add(v{n}, v{n})\n head{n} = Slice(v{n + 1}, zero, four)" for n in range(12)
+    )
     heads = ", ".join(f"head{n}" for n in range(12))
     graph = f"g (float[N] v0) => (float[48] y) {{ {blocks}\n y = Concat<axis = 0>({heads}) }}"
     model = parse(graph, zero=i64([0]), four=i64([4]))
@@ -84,7 +103,9 @@ def test_small_views_do_not_keep_their_large_roots_alive(device):
 
 def test_partitions_share_one_copy_of_a_weight_and_free_it(device):
     w = rand(1024, 1024)
-    model = parse("g (float[N, K] x) => (float[N, K] y) { a = MatMul(x, w)\n b = Erf(a)\n y = MatMul(b, w) }", w=w)
+    model = parse(
+        "g (float[N, K] x) => (float[N, K] y) { a = MatMul(x, w)\n b = Erf(a)\n y = MatMul(b, w) }", w=w
+    )
     before = active_bytes()
     session = open_session(model, device=device, exclude="Erf")
     assert placement(session) == (2, ["Erf"])

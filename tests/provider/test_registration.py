@@ -11,7 +11,9 @@ RELU = 'parse("g (float[N] x) => (float[N] y) { y = Relu(x) }")'
 
 
 def test_the_package_names_its_provider_and_library():
-    assert ort_mlx.get_ep_names() == [ort_mlx.get_ep_name()] == [ort_mlx.ep_name()] == ["MLXExecutionProvider"]
+    assert (
+        ort_mlx.get_ep_names() == [ort_mlx.get_ep_name()] == [ort_mlx.ep_name()] == ["MLXExecutionProvider"]
+    )
     assert Path(ort_mlx.get_library_path()).is_file()
     assert ort_mlx.library_path() == ort_mlx.get_library_path()
 

@@ -8,7 +8,8 @@ import pytest
 from harness import assert_close, counting, cpu_session, f32, i64, mlx_session, parse, rand
 
 # ONNX Runtime would otherwise fuse some of these patterns before the provider sees them.
-UNFUSED = {"optimization.disable_specified_optimizers": "LayerNormFusionL1;GeluFusionL1;MatMulAddFusion"}
+FUSIONS = "LayerNormFusionL1;LayerNormFusionL2;GeluFusionL1;GeluFusionL2;MatMulAddFusion"
+UNFUSED = {"optimization.disable_specified_optimizers": FUSIONS}
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def rewrites(device, capfd):
         session = mlx_session(model, device, UNFUSED, verbose=1)
         (names,) = re.findall(r"rewrites: \[(.*)\]", capfd.readouterr().err)
         for feed in feeds:
-            assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
+            assert_close(session.run(None, feed), cpu_session(model, UNFUSED).run(None, feed))
         with counting() as work:
             session.run(None, feeds[0])
         return names, work["kernels"]
@@ -60,7 +61,8 @@ def test_layer_norm_keeps_its_answer_on_other_axes_and_gains(rewrites, form):
 
 
 @pytest.mark.parametrize(
-    "form", [{"variance_axes": "1"}, {"square": "Pow(centered, four)"}, {"extra": ", float[A, B, 1] deviation"}]
+    "form",
+    [{"variance_axes": "1"}, {"square": "Pow(centered, four)"}, {"extra": ", float[A, B, 1] deviation"}],
 )
 def test_near_misses_of_layer_norm_are_left(rewrites, form):
     assert rewrites(layer_norm(**form), {"x": rand(2, 3, 8)})[0] == ""
@@ -107,7 +109,7 @@ def heads(q=(2, 3, 5, 4), k=(2, 3, 4, 6), v=(2, 3, 6, 7), mask=(2, 1, 1, 6)):
     return {"q": rand(*q), "k": rand(*k), "v": rand(*v), "mask": rand(*mask)}
 
 
-def test_attention_becomes_one_call_and_handles_every_shape(rewrites):
+def test_attention_becomes_one_call_and_handles_every_shape(rewrites, device):
     hidden_rows = {**heads(), "mask": np.full((2, 1, 1, 6), np.finfo(np.float32).min)}
     odd = [
         heads((3, 5, 4), (3, 4, 6), (3, 6, 7), (5, 6)),
@@ -116,8 +118,8 @@ def test_attention_becomes_one_call_and_handles_every_shape(rewrites):
         heads((2, 2, 3, 5, 4), (2, 2, 3, 4, 6), (2, 2, 3, 6, 7), ()),
         heads(q=(2, 3, 0, 4)),
     ]
-    # The second kernel is the mask's, which all layers share.
-    assert rewrites(attention(), heads(), hidden_rows, *odd) == ("attention x1", 2)
+    # The rest is the mask's formula, which all layers share, and which only a GPU fuses.
+    assert rewrites(attention(), heads(), hidden_rows, *odd) == ("attention x1", 4 if device == "cpu" else 2)
 
 
 @pytest.mark.parametrize("form", [{"axis": 2}, {"opset": 11, "axis": 2}, {"opset": 11, "axis": 3}])
