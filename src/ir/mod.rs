@@ -3,6 +3,7 @@
 mod constant;
 mod dtype;
 mod graph;
+pub mod minifloat;
 pub mod shape;
 mod tensor;
 

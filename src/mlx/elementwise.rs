@@ -91,6 +91,8 @@ impl Array {
         pub bit_or: mlx_bitwise_or,
         pub bit_xor: mlx_bitwise_xor,
         floored_remainder: mlx_remainder,
+        unchecked_shift_left: mlx_left_shift,
+        pub(super) unchecked_shift_right: mlx_right_shift,
         float_divide: mlx_divide,
         // In MLX 0.32.2 this truncates integers, whatever its name says.
         truncating_divide: mlx_floor_divide,
@@ -150,6 +152,24 @@ impl Array {
             let floored = x[0].floored_remainder(&x[1])?;
             floored
                 .keep_where(&x[0].less(0)?.equal(x[1].less(0)?)?.or(floored.equal(0)?)?, floored.sub(&x[1])?)
+        })
+    }
+
+    /// An amount that is negative, or the type's width or more, shifts every bit out.
+    pub fn shift_left(&self, amount: &Self) -> Result<Self> {
+        fused([self, amount], |x| {
+            let safe = x[1].bit_and(x[0].dtype().bits() as i64 - 1)?;
+            x[0].unchecked_shift_left(&safe)?.keep_where(&safe.equal(&x[1])?, 0)
+        })
+    }
+
+    /// Like [`Self::shift_left`]. Signed integers keep their sign.
+    pub fn shift_right(&self, amount: &Self) -> Result<Self> {
+        fused([self, amount], |x| {
+            let most = x[0].dtype().bits() as i64 - 1;
+            let (safe, emptied) =
+                (x[1].bit_and(most)?, x[0].unchecked_shift_right(most)?.unchecked_shift_right(1)?);
+            x[0].unchecked_shift_right(&safe)?.keep_where(&safe.equal(&x[1])?, emptied)
         })
     }
 

@@ -13,8 +13,13 @@ thread_local! {
     static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
 }
 
+/// False inside [`without_evaluating`].
+pub(super) fn is_allowed() -> bool {
+    !FORBIDDEN.get()
+}
+
 fn begin(arrays: &[&Array]) -> Result<List> {
-    ensure!(!FORBIDDEN.get(), "the value depends on data");
+    ensure!(is_allowed(), "the value depends on data");
     tally::EVALUATIONS.add(1);
     List::new(arrays.iter().copied())
 }

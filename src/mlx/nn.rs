@@ -5,7 +5,7 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use anyhow::{Result, ensure};
 
 use super::array::ABSENT;
-use super::{Array, Device, Reduction, cpu, fused, guard, tally};
+use super::{Array, Device, Reduction, cpu, formula, guard, tally};
 use crate::ir::DType;
 use crate::sys::mlx::*;
 
@@ -66,7 +66,8 @@ impl Array {
         if let Some(fast) = cpu::gelu(self)? {
             return Ok(fast);
         }
-        fused([self], |x| x[0].mul(FRAC_1_SQRT_2)?.erf()?.add(1)?.mul(0.5)?.mul(&x[0]))
+        let x = self;
+        formula!(|x| x.mul(FRAC_1_SQRT_2)?.erf()?.add(1)?.mul(0.5)?.mul(x))
     }
 
     /// Attention of these queries, `[batch, heads, length, size]` like the keys and values, which may

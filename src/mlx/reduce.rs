@@ -1,9 +1,9 @@
 //! Reductions that keep their operand's type, handle empty axes, and do not lose long sums.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 
 use super::array::narrow_all;
-use super::{Array, Device, device, tally};
+use super::{Array, Device, device, formula, fused, tally};
 use crate::ir::{DType, Number, Shape, shape};
 use crate::sys::mlx::*;
 
@@ -101,15 +101,24 @@ impl Array {
         kernel!(function(wide.raw(), axis, reverse, !exclusive, same_type))?.cast(self.dtype())
     }
 
-    /// The first index of the largest element along `axis`, which stays, with size one.
-    pub fn argmax(&self, axis: i64) -> Result<Self> {
-        ensure!(self.dim(axis)? > 0, "an empty axis has no largest element");
-        let axis = self.axis(axis)?;
-        if self.size() == 0 {
-            let mut dims = Shape::from_slice(self.shape());
-            dims[axis] = 1;
-            return Self::full(&dims, DType::U32, 0);
-        }
-        kernel!(mlx_argmax_axis(self.raw(), axis as i32, true))
+    /// `log(sum(exp(self)))`, which does not overflow.
+    pub fn log_sum_exp(&self, axes: &[i64], keep_dims: bool) -> Result<Self> {
+        // An infinite peak would cancel itself to NaN.
+        let peak = fused([&self.reduce(Reduction::Max, axes, true)?], |x| {
+            x[0].keep_where(&x[0].sub(&x[0])?.equal(0)?, 0)
+        })?;
+        let sum = self.exp_sum_below(&peak, axes, keep_dims)?;
+        fused([&sum, &peak.reshape(sum.shape())?], |x| x[0].log()?.add(&x[1]))
+    }
+
+    pub fn log_softmax(&self, axis: i64) -> Result<Self> {
+        let (x, peak) = (self, self.reduce(Reduction::Max, &[axis], true)?);
+        let sum = x.exp_sum_below(&peak, &[axis], true)?;
+        // Adding the peak to the logarithm first would round away the differences between large values.
+        formula!(|x, peak, sum| x.sub(peak)?.sub(sum.log()?))
+    }
+
+    fn exp_sum_below(&self, peak: &Self, axes: &[i64], keep_dims: bool) -> Result<Self> {
+        fused([self, peak], |x| x[0].widen()?.sub(&x[1])?.exp())?.reduce(Reduction::Sum, axes, keep_dims)
     }
 }

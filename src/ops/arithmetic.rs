@@ -1,5 +1,7 @@
 //! Elementwise arithmetic.
 
+use half::{bf16, f16};
+
 use super::prelude::*;
 use crate::mlx::fused;
 
@@ -163,6 +165,8 @@ fn total(node: &mut Binder, averages: bool) -> Bound {
 fn clip(node: &mut Binder) -> Bound {
     let (x, dtype) = (node.tensor(0, NUMERIC)?, node.dtype(0)?);
     let (least, most) = match dtype {
+        DType::F16 => (f16::MIN.into(), f16::MAX.into()),
+        DType::BF16 => (bf16::MIN.into(), bf16::MAX.into()),
         DType::F32 => (f32::MIN.into(), f32::MAX.into()),
         DType::F64 => (f64::MIN.into(), f64::MAX.into()),
         _ => dtype.extremes(),

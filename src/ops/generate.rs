@@ -3,8 +3,12 @@
 use super::prelude::*;
 use crate::mlx::fused;
 
-pub const OPERATORS: &[Operator] =
-    &[op("ConstantOfShape", 9.., constant_of_shape), op("Range", 11.., range), op("EyeLike", 9.., eye_like)];
+pub const OPERATORS: &[Operator] = &[
+    op("ConstantOfShape", 9.., constant_of_shape),
+    op("Range", 11.., range)
+        .limits("Floats are `start + i * delta`, without the drift of the CPU provider's running sum"),
+    op("EyeLike", 9.., eye_like),
+];
 
 fn constant_of_shape(node: &mut Binder) -> Bound {
     let (dims, value) = (node.ints(0)?, node.attr_or("value", Tensor::scalar(DType::F32, 0))?);

@@ -10,6 +10,7 @@ mod embedding;
 mod gather;
 mod generate;
 mod logic;
+mod loss;
 mod matmul;
 mod named_activation;
 mod norm;
@@ -19,6 +20,8 @@ mod recurrent;
 mod quantize;
 mod quantized;
 mod rearrange;
+mod random;
+mod rank;
 mod reduce;
 mod reshape;
 mod resize;
@@ -51,6 +54,7 @@ const FAMILIES: &[&[Operator]] = &[
     gather::OPERATORS,
     generate::OPERATORS,
     logic::OPERATORS,
+    loss::OPERATORS,
     matmul::OPERATORS,
     norm::OPERATORS,
     pad::OPERATORS,
@@ -59,6 +63,8 @@ const FAMILIES: &[&[Operator]] = &[
     quantize::OPERATORS,
     quantized::OPERATORS,
     rearrange::OPERATORS,
+    random::OPERATORS,
+    rank::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,

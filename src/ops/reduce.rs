@@ -4,18 +4,28 @@ use super::arithmetic::{larger, smaller};
 use super::prelude::*;
 use crate::mlx::fused;
 
+const WRAPS: &str =
+    "Integers are exact and wrap on overflow; the CPU provider rounds them to float64 and saturates";
+const NAN_WINS: &str = "Any NaN gives NaN; the CPU provider's answer depends on its position";
+const THROUGH_FLOATS: &str = "On a GPU, integers are computed in float32";
+
 pub const OPERATORS: &[Operator] = &[
-    op("ReduceSum", 1.., |node| folds(node, Reduction::Sum)),
-    op("ReduceProd", 1.., |node| folds(node, Reduction::Product)),
-    op("ReduceMax", 1.., |node| folds(node, Reduction::Max)),
-    op("ReduceMin", 1.., |node| folds(node, Reduction::Min)),
+    op("ReduceSum", 1.., |node| folds(node, Reduction::Sum)).limits(WRAPS),
+    op("ReduceProd", 1.., |node| folds(node, Reduction::Product)).limits(WRAPS),
+    op("ReduceMax", 1.., |node| folds(node, Reduction::Max)).limits(NAN_WINS),
+    op("ReduceMin", 1.., |node| folds(node, Reduction::Min)).limits(NAN_WINS),
     op("ReduceMean", 1.., |node| reduces(node, |x, axes, keep| x.reduce(Reduction::Mean, axes, keep))),
-    op("ReduceL1", 1.., |node| reduces(node, |x, axes, keep| x.abs()?.reduce(Reduction::Sum, axes, keep))),
-    op("ReduceSumSquare", 1.., |node| reduces(node, sum_of_squares)),
-    op("ReduceL2", 1.., |node| reduces(node, |x, axes, keep| sum_of_squares(&real(x)?, axes, keep)?.sqrt())),
+    op("ReduceL1", 1.., |node| reduces(node, |x, axes, keep| x.abs()?.reduce(Reduction::Sum, axes, keep)))
+        .limits(WRAPS),
+    op("ReduceSumSquare", 1.., |node| reduces(node, sum_of_squares)).limits(WRAPS),
+    op("ReduceL2", 1.., |node| reduces(node, |x, axes, keep| sum_of_squares(&real(x)?, axes, keep)?.sqrt()))
+        .limits(THROUGH_FLOATS),
     op("ReduceLogSum", 1.., |node| {
         reduces(node, |x, axes, keep| real(x)?.widen()?.reduce(Reduction::Sum, axes, keep)?.log())
-    }),
+    })
+    .limits(THROUGH_FLOATS),
+    op("ReduceLogSumExp", 1.., |node| reduces(node, |x, axes, keep| real(x)?.log_sum_exp(axes, keep)))
+        .limits(THROUGH_FLOATS),
     op("CumSum", 11.., |node| accumulates(node, Reduction::Sum)),
     op("CumProd", 26.., |node| accumulates(node, Reduction::Product)),
 ];
@@ -40,6 +50,8 @@ impl Axes {
     /// Distinct, and not negative.
     fn of(self, frame: &Frame, rank: usize) -> Result<Shape> {
         match frame.get(self.given).filter(|axes| !axes.is_empty()) {
+            // Like the CPU provider, read a scalar as a vector.
+            Some(axes) if rank == 0 => shape::axes(axes, 1).map(|_| Shape::new()),
             Some(axes) => axes
                 .iter()
                 .map(|&axis| shape::axis(axis, rank).map(|axis| axis as i64))

@@ -5,9 +5,7 @@ use super::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
     op("Exp", 6.., |node| unary(node, FLOAT, Array::exp)),
-    op("Expm1", 29.., |node| unary(node, FLOAT, Array::expm1)),
     op("Log", 6.., |node| unary(node, FLOAT, Array::log)),
-    op("Log1p", 29.., |node| unary(node, FLOAT, Array::log1p)),
     op("Erf", 9.., |node| unary(node, FLOAT, Array::erf)),
     op("Sin", 7.., |node| unary(node, FLOAT, Array::sin)),
     op("Cos", 7.., |node| unary(node, FLOAT, Array::cos)),
