@@ -122,7 +122,7 @@ def check(model, device, *feeds, tolerance=None):
     return session
 
 
-def node_model(op, inputs, *, opset=21, domain="", outputs=1, constant=(), **attributes):
+def node_model(op, inputs, *, opset=21, domain="", domain_opset=1, outputs=1, constant=(), **attributes):
     """One node and its feed. Ranks are unknown, `None` leaves an input out, and `constant` lists weights."""
     names = [f"in{index}" if value is not None else "" for index, value in enumerate(inputs)]
     arrays = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
@@ -140,7 +140,7 @@ def node_model(op, inputs, *, opset=21, domain="", outputs=1, constant=(), **att
         [onnx.ValueInfoProto(name=name) for name in results],
         weights,
     )
-    opsets = [helper.make_opsetid("", opset)] + ([helper.make_opsetid(domain, 1)] if domain else [])
+    opsets = [helper.make_opsetid("", opset)] + ([helper.make_opsetid(domain, domain_opset)] if domain else [])
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), arrays
 
 

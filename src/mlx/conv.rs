@@ -84,6 +84,20 @@ impl Array {
         Ok([&[self.dim(0)?], &*counts, &[outputs]].concat())
     }
 
+    /// Matrices whose product is a non-empty convolution, as `[groups, positions, outputs / groups]`.
+    pub(super) fn unfolded(
+        &self,
+        weights: &Self,
+        windows: &[Window],
+        groups: i64,
+        fill: impl IntoArray,
+    ) -> Result<(Self, Self)> {
+        let (channels, patch) = (weights.dim(-1)?, weights.size() as i64 / weights.dim(0)?);
+        let patches = self.windows(windows, fill)?.reshape(&[-1, patch / channels, groups, channels])?;
+        let rows = patches.move_axis(2, 0)?.reshape(&[groups, -1, patch])?;
+        Ok((rows, weights.reshape(&[groups, -1, patch])?.matrix_transpose()?))
+    }
+
     /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
     pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
         let (dims, outputs) = (self.conv_shape(weights, windows, groups)?, weights.dim(0)?);
@@ -99,10 +113,7 @@ impl Array {
         let mixes_in_groups = windows.len() == 2 && groups > 1 && weights.dim(-1)? > 1;
         let slow = on_cpu && (mixes_in_groups || windows.iter().any(|window| window.dilation > 1));
         if lacking || inexact || slow {
-            let (positions, patch) = (positions as i64, patch as i64);
-            let patches = self.windows(windows, 0)?.reshape(&[positions, -1, groups, weights.dim(-1)?])?;
-            let rows = patches.move_axis(2, 0)?.reshape(&[groups, positions, patch])?;
-            let columns = weights.reshape(&[groups, -1, patch])?.matrix_transpose()?;
+            let (rows, columns) = self.unfolded(weights, windows, groups, 0)?;
             return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
         }
 

@@ -78,9 +78,7 @@ impl Offset {
             return self.floats()?.conv(&weights.floats()?, windows, groups)?.cast(DType::I32);
         }
         let fill = self.zero.clone().map_or_else(|| Array::scalar(x.dtype(), 0), Ok)?;
-        let patches = x.windows(windows, fill)?.reshape(&[-1, patch / channels, groups, channels])?;
-        let rows = patches.move_axis(2, 0)?.reshape(&[groups, -1, patch])?;
-        let columns = kernels.reshape(&[groups, -1, patch])?.matrix_transpose()?;
+        let (rows, columns) = x.unfolded(kernels, windows, groups, fill)?;
         let per_column = |zero: &Array| zero.reshape(&[if zero.rank() == 0 { 1 } else { groups }, 1, -1]);
         let zero = weights.zero.as_ref().map(per_column).transpose()?;
         let product = Self::new(&rows, self.zero.as_ref())?.matmul(&Self::new(&columns, zero.as_ref())?)?;

@@ -7,8 +7,11 @@ mod channel_norm;
 mod control_flow;
 mod conv;
 mod embedding;
+mod encoders;
+mod features;
 mod gather;
 mod generate;
+mod linear_models;
 mod logic;
 mod loss;
 mod matmul;
@@ -16,20 +19,21 @@ mod named_activation;
 mod norm;
 mod pad;
 mod pool;
-mod recurrent;
 mod quantize;
 mod quantized;
 mod rearrange;
 mod random;
 mod rank;
+mod recurrent;
 mod reduce;
 mod reshape;
 mod resize;
 mod rewritten;
-mod signal;
 mod scatter;
 mod select;
+mod signal;
 mod slice;
+mod svm;
 mod transcendental;
 mod window;
 
@@ -51,10 +55,13 @@ const FAMILIES: &[&[Operator]] = &[
     control_flow::OPERATORS,
     conv::OPERATORS,
     embedding::OPERATORS,
+    encoders::OPERATORS,
+    features::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
+    linear_models::OPERATORS,
     matmul::OPERATORS,
     norm::OPERATORS,
     pad::OPERATORS,
@@ -73,6 +80,7 @@ const FAMILIES: &[&[Operator]] = &[
     scatter::OPERATORS,
     select::OPERATORS,
     slice::OPERATORS,
+    svm::OPERATORS,
     transcendental::OPERATORS,
 ];
 
