@@ -36,7 +36,15 @@ impl Array {
             return Self::filled(self.dtype(), &target, |_| Ok(()));
         }
         let raw = raw_shape(&target)?;
-        let reshaped = view!(mlx_reshape(self.raw(), raw.as_ptr(), raw.len()))?.drawn_from(self);
+        let mut reshaped = view!(mlx_reshape(self.raw(), raw.as_ptr(), raw.len()))?;
+        // MLX still marks a column-major array so once an axis is split, and its elementwise kernels then
+        // pair the wrong elements. A transpose that moves nothing makes it look at the strides again.
+        let long_axes = |dims: &[i64]| dims.iter().filter(|&&dim| dim > 1).count();
+        if (2..long_axes(&target)).contains(&long_axes(self.shape())) && !self.is_on_host() {
+            let order = (0..raw.len() as i32).collect_vec();
+            reshaped = view!(mlx_transpose_axes(reshaped.raw(), order.as_ptr(), order.len()))?;
+        }
+        let reshaped = reshaped.drawn_from(self);
         let strides =
             |dims: &[i64]| (0..=dims.len()).map(|at| dims[at..].iter().product()).collect::<Shape>();
         let merges_axes = || !strides(self.shape()).iter().all(|stride| strides(&target).contains(stride));
