@@ -9,7 +9,7 @@ use crate::sys::mlx::*;
 impl Array {
     /// For each element, the entry of `values` beside the equal one of `keys`, or else their one extra,
     /// last entry. The keys ascend, with NaN last, and NaN equals NaN.
-    pub fn look_up(&self, keys: &Self, values: &Self) -> Result<Self> {
+    pub fn map_keys(&self, keys: &Self, values: &Self) -> Result<Self> {
         let [count] = keys.dims()?;
         ensure!(values.shape() == [count + 1], "the values {values} do not fit the keys {keys}");
         if self.size() == 0 || count == 0 {

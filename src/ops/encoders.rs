@@ -43,7 +43,7 @@ impl Table {
     }
 
     fn get(self, frame: &Frame, x: &Array) -> Result<Array> {
-        x.cast(frame[self.keys].dtype())?.look_up(&frame[self.keys], &frame[self.values])
+        x.cast(frame[self.keys].dtype())?.map_keys(&frame[self.keys], &frame[self.values])
     }
 }
 
@@ -66,7 +66,9 @@ fn label_encoder(node: &mut Binder) -> Bound {
     let default = node.optional_attr::<Tensor>("default_tensor")?.and_then(|tensor| tensor.numbers().next());
     let default = default.unwrap_or(if to.is_float() { float.into() } else { int.into() });
     node.ignore_attr("default_string");
-    let table = Table::new(node, (from, to), keys.numbers().zip(values.numbers()), default)?;
+    let finds_nan = node.version() >= 4;
+    let entries = keys.numbers().zip(values.numbers()).filter(|(key, _)| finds_nan || !key.to_f64().is_nan());
+    let table = Table::new(node, (from, to), entries, default)?;
     node.computes(move |frame| table.get(frame, &frame[x]))
 }
 
@@ -89,34 +91,29 @@ struct Trie {
     /// From `state * stride + token` to the next state.
     edges: HashMap<i64, i64>,
     stride: i64,
-    /// Each state's output column, if an n-gram ends there.
-    columns: Vec<Option<i64>>,
+    /// The state in which each n-gram of the pool ends.
+    ends: Vec<i64>,
 }
 
 impl Trie {
     const ROOT: i64 = 1;
 
     /// `starts` says where the 1-grams, 2-grams and so on begin in `pool`.
-    fn new(pool: &[i64], starts: &[i64], columns: &[i64]) -> Result<Self> {
+    fn new(pool: &[i64], starts: &[i64]) -> Result<Self> {
         let tokens: HashMap<_, _> = pool.iter().copied().unique().zip(1..).collect();
-        let stride = tokens.len() as i64 + 1;
-        let mut trie = Self { tokens, edges: HashMap::new(), stride, columns: vec![None; 2] };
+        let (stride, mut edges, mut ends) = (tokens.len() as i64 + 1, HashMap::new(), Vec::new());
         let bounds = starts.iter().map(|&start| start as usize).chain([pool.len()]).tuple_windows();
-        let mut columns = columns.iter().copied();
         for (length, (start, end)) in (1..).zip(bounds) {
             let grams = pool.get(start..end).filter(|grams| grams.len() % length == 0);
             for gram in grams.context("ngram_counts does not fit the pool")?.chunks(length) {
-                let end = gram.iter().fold(Self::ROOT, |state, token| {
-                    *trie.edges.entry(state * stride + trie.tokens[token]).or_insert_with(|| {
-                        trie.columns.push(None);
-                        trie.columns.len() as i64 - 1
-                    })
-                });
-                let column = columns.next().context("ngram_indexes is shorter than the pool")?;
-                ensure!(trie.columns[end as usize].replace(column).is_none(), "the pool repeats {gram:?}");
+                ends.push(gram.iter().fold(Self::ROOT, |state, token| {
+                    let fresh = Self::ROOT + 1 + edges.len() as i64;
+                    *edges.entry(state * stride + tokens[token]).or_insert(fresh)
+                }));
             }
         }
-        Ok(trie)
+        ensure!(ends.iter().all_unique(), "the pool repeats an n-gram");
+        Ok(Self { tokens, edges, stride, ends })
     }
 }
 
@@ -132,16 +129,19 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
     ensure!(columns.iter().all(|&at| (0..i32::MAX.into()).contains(&at)), "ngram_indexes is out of range");
     let width = columns.iter().max().context("ngram_indexes is empty")? + 1;
     let weights = node.optional_attr::<Vec<f32>>("weights")?.filter(|weights| weighs && !weights.is_empty());
-    ensure!(weights.as_ref().is_none_or(|weights| weights.len() as i64 >= width), "weights are missing");
-    let weights = weights.map(|weights| Tensor::vector(DType::F32, weights.into_iter().take(width as usize)));
-    let weights = weights.map(|weights| node.literal(weights)).transpose()?;
+    let weights = weights.unwrap_or_else(|| vec![1.0; columns.len()]);
 
-    let Trie { tokens, edges, stride, columns } = Trie::new(&pool, &starts, &columns)?;
+    let Trie { tokens, edges, stride, ends } = Trie::new(&pool, &starts)?;
+    ensure!(
+        ends.len() <= columns.len().min(weights.len()),
+        "ngram_indexes or weights does not cover the pool"
+    );
     let (tokens, edges) =
         (Table::of_ints(node, tokens.into_iter(), 0)?, Table::of_ints(node, edges.into_iter(), 0)?);
-    // Misses are counted in one more column, which is then dropped.
-    let ends = (0..).zip(columns).filter_map(|(state, column)| Some((state, column?)));
-    let columns = Table::of_ints(node, ends, width)?;
+    let weights = ends.iter().zip(weights).map(|(&state, weight)| (state.into(), weight.into()));
+    let weights = Table::new(node, (DType::I64, DType::F32), weights, 0.into())?;
+    // Misses go to one more column, which is then dropped.
+    let columns = Table::of_ints(node, ends.into_iter().zip(columns), width)?;
     node.computes(move |frame| {
         let x = &frame[x];
         let tokens = tokens.get(frame, &x.with_rank(2)?)?;
@@ -158,14 +158,11 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
                 found.extend((size >= shortest).then(|| states.clone()));
             }
         }
-        let hits = columns.get(frame, &Array::concat(&found.iter().collect_vec(), 1)?)?;
-        let (zeros, ones) =
-            (Array::full(&[rows, width + 1], DType::I32, 0)?, Array::full(hits.shape(), DType::I32, 1)?);
-        let totals =
-            zeros.scatter(&Positions::along(&hits, zeros.shape(), 1)?, &ones, Some(Reduction::Sum))?;
-        let totals = totals.slice_axis(1, Span::new(0, width))?;
-        let totals = if counts { totals } else { totals.minimum(1)? };
+        let (found, zeros) =
+            (Array::concat(&found.iter().collect_vec(), 1)?, Array::full(&[rows, width + 1], DType::F32, 0)?);
+        let hits = Positions::along(&columns.get(frame, &found)?, zeros.shape(), 1)?;
+        let totals = zeros.scatter(&hits, &weights.get(frame, &found)?, counts.then_some(Reduction::Sum))?;
         let dims = if x.rank() == 2 { vec![rows, width] } else { vec![width] };
-        totals.affine(frame.get(weights), None)?.reshape(&dims)
+        totals.slice_axis(1, Span::new(0, width))?.reshape(&dims)
     })
 }

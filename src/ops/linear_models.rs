@@ -4,7 +4,7 @@ use std::f32::consts::{PI, SQRT_2};
 
 use super::features::{ML, samples};
 use super::prelude::*;
-use crate::mlx::fused;
+use crate::mlx::{Extreme, fused};
 
 pub const OPERATORS: &[Operator] = &[
     op("LinearClassifier", 1.., linear_classifier).domain(ML).limits("Not string labels"),
@@ -46,11 +46,13 @@ impl Transform {
         }
     }
 
-    /// Two columns from a binary model's one: its complement or negation, then itself.
+    /// Two columns from a binary model's one: its complement or its negation, then itself.
     pub fn second_class(self, complements: bool) -> Result<impl Fn(&Array) -> Result<Array> + use<>> {
         ensure!(self != Self::Probit, "PROBIT is not defined for one score of two classes");
         Ok(move |score: &Array| {
-            Array::concat(&[&Array::scalar(DType::F32, complements)?.sub(score)?, score], 1)
+            let whole = Array::scalar(DType::F32, complements && self != Self::Logistic)?;
+            let both = Array::concat(&[&whole.sub(score)?, score], 1)?;
+            if self == Self::Logistic { both.sigmoid() } else { Ok(both) }
         })
     }
 }
@@ -82,7 +84,7 @@ pub fn linear(node: &mut Binder, intercepts: Vec<f32>) -> Result<impl Fn(&Frame)
 
 /// The label of each row's first best score.
 pub fn best_label(labels: &Array, scores: &Array) -> Result<Array> {
-    labels.take(&scores.argmax(1)?.reshape(&[-1])?, 0)
+    labels.take(&scores.index_of(Extreme::Largest, 1, false)?.reshape(&[-1])?, 0)
 }
 
 fn linear_regressor(node: &mut Binder) -> Bound {
@@ -99,9 +101,8 @@ fn linear_classifier(node: &mut Binder) -> Bound {
     let (intercepts, labels): (Vec<f32>, Vec<i64>) =
         (node.attr("intercepts")?, node.attr("classlabels_ints")?);
     let (columns, transform) = (intercepts.len(), Transform::new(node)?);
-    ensure!(columns == 1 || labels.len() == columns, "it has {} labels for {columns} classes", labels.len());
-    let widen = (columns == 1 && labels.len() == 2).then(|| transform.second_class(true)).transpose()?;
-    let labels = if columns == 1 && labels.len() != 2 { vec![0, 1] } else { labels };
+    ensure!(labels.len() == columns.max(2), "it has {} labels for {columns} scores", labels.len());
+    let widen = (columns == 1).then(|| transform.second_class(true)).transpose()?;
     let (scores, labels) = (linear(node, intercepts)?, node.literal(Tensor::vector(DType::I64, labels))?);
     // It tells how the model was trained.
     node.ignore_attr("multi_class");

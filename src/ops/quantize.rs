@@ -1,17 +1,17 @@
 //! Conversions between floats and quantized values.
 
 use super::prelude::*;
+use crate::ir::minifloat::Rounding;
 use crate::mlx::fused;
 
 pub const OPERATORS: &[Operator] = &[
-    op("QuantizeLinear", 10.., quantize_linear).limits("Divides in float32, whatever `precision` says"),
+    op("QuantizeLinear", 10.., quantize_linear)
+        .limits("No float6. Divides in float32, whatever `precision` says"),
     op("QuantizeLinear", 1.., quantize_linear).domain("com.microsoft"),
-    op("DequantizeLinear", 10.., dequantize_linear),
+    op("DequantizeLinear", 10.., dequantize_linear).limits("No float6"),
     op("DequantizeLinear", 1.., dequantize_linear).domain("com.microsoft"),
     op("DynamicQuantizeLinear", 11.., dynamic_quantize_linear),
 ];
-
-const QUANTIZED: Types = |dtype| dtype.is_int() || dtype.bits() < 8 && dtype != DType::F4E2M1;
 
 /// Which elements share a scale and a zero point.
 #[derive(Clone, Copy)]
@@ -101,29 +101,43 @@ pub fn quantize_dynamically(x: &Array) -> Result<[Array; 3]> {
     Ok([quantize(x, &scale, Some(&zero), DType::U8)?, scale, zero])
 }
 
-fn quantize_linear(node: &mut Binder) -> Bound {
-    let (x, scale, zero) =
-        (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?, node.optional_tensor(2, ANY)?);
-    let (granularity, to) = (Granularity::new(node)?, node.output_dtype(0)?);
-    ensure!(QUANTIZED(to), "{to} is not supported");
-    for name in ["output_dtype", "precision", "saturate"] {
-        node.ignore_attr(name);
+/// An input as the values that it stands for: narrow floats become float32.
+fn decoded(node: &mut Binder, index: usize) -> Result<Operand<Array>> {
+    let (operand, dtype) = (node.tensor(index, ANY)?, node.dtype(index)?);
+    if !dtype.is_minifloat() {
+        return Ok(operand);
     }
+    Ok(node.prepared(operand, "decoded", move |x| x.decode(dtype, DType::F32)))
+}
+
+fn quantize_linear(node: &mut Binder) -> Bound {
+    let (x, scale) = (node.tensor(0, NUMERIC)?, decoded(node, 1)?);
+    let zero = node.has(2).then(|| decoded(node, 2)).transpose()?;
+    let (granularity, to) = (Granularity::new(node)?, node.output_dtype(0)?);
+    let rounding = Rounding { saturate: node.attr_or("saturate", true)?, ..Rounding::default() };
+    node.ignore_attr("output_dtype");
+    node.ignore_attr("precision");
     node.computes(move |frame| {
-        granularity
-            .apply([&frame[x], &frame[scale]], frame.get(zero), |x, scale, zero| quantize(x, scale, zero, to))
+        granularity.apply([&frame[x], &frame[scale]], frame.get(zero), |x, scale, zero| {
+            if to.is_minifloat() {
+                x.cast(DType::F32)?.div(scale)?.affine(None, zero)?.encode(to, rounding)
+            } else {
+                quantize(x, scale, zero, to)
+            }
+        })
     })
 }
 
 fn dequantize_linear(node: &mut Binder) -> Bound {
-    let (x, scale, zero) =
-        (node.tensor(0, QUANTIZED)?, node.tensor(1, FLOAT)?, node.optional_tensor(2, ANY)?);
+    let (x, from, scale) = (node.tensor(0, ANY)?, node.dtype(0)?, decoded(node, 1)?);
+    let zero = node.has(2).then(|| decoded(node, 2)).transpose()?;
     let (granularity, to) = (Granularity::new(node)?, node.output_dtype(0)?);
     node.ignore_attr("output_dtype");
     node.computes(move |frame| {
-        granularity.apply([&frame[x], &frame[scale]], frame.get(zero), |x, scale, zero| {
-            dequantize(x, scale, zero, to)
-        })
+        // Weights are decoded in each run, so that they stay small.
+        let x = if from.is_minifloat() { frame[x].decode(from, DType::F32)? } else { frame[x].clone() };
+        granularity
+            .apply([&x, &frame[scale]], frame.get(zero), |x, scale, zero| dequantize(x, scale, zero, to))
     })
 }
 

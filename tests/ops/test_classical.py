@@ -20,7 +20,9 @@ def floats(count, seed=0):
 @pytest.mark.parametrize("shape", [(3,), (4, 3), (0, 3), (2, 3, 2)])
 @pytest.mark.parametrize("count", [1, 3])
 def test_scaler(device, dtype, shape, count):
-    check_op(device, "Scaler", [rand(*shape, dtype=dtype)], offset=floats(count), scale=floats(count, 1), **ML)
+    check_op(
+        device, "Scaler", [rand(*shape, dtype=dtype)], offset=floats(count), scale=floats(count, 1), **ML
+    )
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -81,7 +83,11 @@ def test_label_encoder(device, version, values):
 
 @pytest.mark.parametrize(("source", "target"), [(np.int64, np.float64), (np.float64, np.int64)])
 def test_label_encoder_with_tensors(device, source, target):
-    tensors = {"keys": np.array([3, 1], source), "values": np.array([5, 6], target), "default": np.array([9], target)}
+    tensors = {
+        "keys": np.array([3, 1], source),
+        "values": np.array([5, 6], target),
+        "default": np.array([9], target),
+    }
     attributes = {f"{name}_tensor": numpy_helper.from_array(value) for name, value in tensors.items()}
     check_op(device, "LabelEncoder", [np.array([1, 2, 3], source)], domain_opset=4, **attributes, **ML)
 
@@ -121,7 +127,7 @@ def test_transforms_of_zeros_and_probabilities(device, transform):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize(("columns", "labels"), [(1, [7]), (1, [7, -2]), (2, [7, -2]), (3, [7, 2**40, 0])])
+@pytest.mark.parametrize(("columns", "labels"), [(1, [7, -2]), (2, [7, -2]), (3, [7, 2**40, 0])])
 def test_linear_classifier(device, transform, columns, labels):
     node = {**ML, "coefficients": floats(4 * columns), "intercepts": floats(columns), "outputs": 2}
     for x in (rand(20, 4), rand(4, dtype=np.int64), rand(0, 4), rand(2, 4, dtype=np.float64)):
@@ -191,7 +197,13 @@ def test_svm_classifier_without_vectors(device, classes, signs):
         ("Normalizer", [rand(2, 3)], [rand(2, 3, 1)], "neither", {"norm": "L1"}),
         ("Binarizer", [rand(2)], [f32([np.nan])], "NaN", {}),
         ("ArrayFeatureExtractor", [rand(3), i64([2])], [rand(3), i64([3])], "outside", {}),
-        ("FeatureVectorizer", [rand(2, 1)] * 2, [rand(2, 1), rand(3, 1)], "cannot join", {"inputdimensions": [1, 1]}),
+        (
+            "FeatureVectorizer",
+            [rand(2, 1)] * 2,
+            [rand(2, 1), rand(3, 1)],
+            "cannot join",
+            {"inputdimensions": [1, 1]},
+        ),
         ("OneHotEncoder", [i64([1])], [i64([2])], "unknown", {"cats_int64s": [1], "zeros": 0}),
         ("LinearRegressor", [rand(2, 3)], [rand(2, 4)], "cannot multiply", {"coefficients": floats(3)}),
         ("SVMClassifier", [rand(2, 4)], [rand(2, 1)], "4 features", classifier("RBF", [2, 2])),

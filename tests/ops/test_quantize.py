@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e8m0fnu
 from onnx import TensorProto, helper
 
-from harness import check, check_op, check_rejects, f32, parse, rand
+from harness import check, check_op, check_rejects, f32, mlx_session, parse, rand
 
 WHOLE_BYTES = [np.uint8, np.int8, np.uint16, np.int16]
 # The scale's shape and the attributes, for an input of [3, 5, 4].
@@ -85,6 +86,36 @@ def round_trip(to, scale, zero, **attributes):
 def test_narrow_integers(device, to, shape, attributes):
     model = round_trip(to, scales(*shape), rand(*shape, dtype=np.uint8) % 2, **attributes)
     check(model, device, {"x": rand(3, 5, 4) / 8}, tolerance=0)
+
+
+FLOAT8 = [
+    TensorProto.FLOAT8E4M3FN,
+    TensorProto.FLOAT8E4M3FNUZ,
+    TensorProto.FLOAT8E5M2,
+    TensorProto.FLOAT8E5M2FNUZ,
+]
+
+
+@pytest.mark.parametrize("to", FLOAT8)
+@pytest.mark.parametrize(("shape", "attributes"), GRANULARITIES[::2])
+def test_float8(device, to, shape, attributes):
+    model = round_trip(to, scales(*shape), np.zeros(shape), **attributes)
+    check(model, device, {"x": rand(3, 5, 4) * f32([1e-4, 0.1, 5, 3000])}, tolerance=0)
+
+
+@pytest.mark.parametrize("to", [*FLOAT8, TensorProto.FLOAT4E2M1])
+def test_narrow_floats_without_saturation(device, to):
+    """The CPU provider lacks float4, and strays from the standard just past float8's range."""
+    x = rand(3, 5, 4) * f32([1, 5, 1e3, 1e5])
+    (y,) = mlx_session(round_trip(to, f32(2), f32(0), saturate=0), device).run(None, {"x": x})
+    np.testing.assert_array_equal(y, 2 * f32((x / 2).astype(helper.tensor_dtype_to_np_dtype(to))))
+
+
+def test_scales_that_are_powers_of_two(device):
+    scale, x = f32([0.25, 1, 2**-7, 2, 0.5]), rand(3, 5, 4)
+    model = round_trip(TensorProto.INT16, scale.astype(float8_e8m0fnu), np.zeros(5))
+    (y,) = mlx_session(model, device).run(None, {"x": x})
+    np.testing.assert_array_equal(y, np.round(x / scale[:, None]) * scale[:, None])
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0)])
