@@ -26,6 +26,8 @@ DEVICES = ["cpu", "cpu_as_gpu"] + (["gpu"] if BACKEND != "cpu" else [])
 
 FLOATS = [np.float16, np.float32, np.float64]
 INTS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+# As a session's `config`, keeps ONNX Runtime from rewriting the graph first.
+UNOPTIMIZED = {}
 TOLERANCE = {np.dtype(np.float16): 4e-3, np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}
 
 
@@ -72,18 +74,21 @@ def _options(config):
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    for key, value in config.items():
+    if config is UNOPTIMIZED:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
     return options
 
 
 def cpu_session(model, config=None):
-    return _load(model, _options(config or {}), providers=["CPUExecutionProvider"])
+    return _load(model, _options(config), providers=["CPUExecutionProvider"])
 
 
 def open_session(model, config=None, **provider_options):
     """A session with the provider, wherever its nodes end up."""
-    options = _options({"session.record_ep_graph_assignment_info": "1", **(config or {})})
+    options = _options(config)
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     ort_mlx.append_to_session_options(options, provider_options)
     return _load(model, options)
 

@@ -52,6 +52,10 @@ pub fn fused<const N: usize>(operands: [&Array; N], formula: Formula) -> Result<
         if key.1 == Device::Cpu || operands.iter().any(|operand| operand.size() == 0) {
             return formula(&operands.map(Array::clone));
         }
+        // Replayed without fusing, a trace takes a new buffer for each step, which no GPU would.
+        if key.1 == Device::CpuAsGpu && operands.iter().any(|operand| operand.nbytes() > 1 << 20) {
+            return tally::as_one_kernel(|| formula(&operands.map(Array::clone)));
+        }
         let compiled =
             COMPILED.with_borrow(|known| known.get(&key).copied()).map_or_else(|| compile(formula), Ok)?;
         COMPILED.with_borrow_mut(|known| known.insert(key, compiled));

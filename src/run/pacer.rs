@@ -53,6 +53,9 @@ impl Pacer {
             _ => false,
         };
         let cut = self.pending_bytes > 0 && (must_follow || over_limit || bytes > 0 && wanted > WINDOW);
+        if over_limit {
+            self.wait()?;
+        }
         if cut {
             self.cut(live())?;
         }

@@ -5,11 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import assert_close, counting, cpu_session, f32, i64, mlx_session, parse, rand
-
-# ONNX Runtime would otherwise fuse some of these patterns before the provider sees them.
-FUSIONS = "LayerNormFusionL1;LayerNormFusionL2;GeluFusionL1;GeluFusionL2;MatMulAddFusion"
-UNFUSED = {"optimization.disable_specified_optimizers": FUSIONS}
+from harness import UNOPTIMIZED, assert_close, counting, cpu_session, f32, i64, mlx_session, parse, rand
 
 
 @pytest.fixture
@@ -17,10 +13,10 @@ def rewrites(device, capfd):
     """Checks a model on the feeds; returns its rewrites and the kernels of the first feed."""
 
     def run(model, *feeds):
-        session = mlx_session(model, device, UNFUSED, verbose=1)
+        session = mlx_session(model, device, UNOPTIMIZED, verbose=1)
         (names,) = re.findall(r"rewrites: \[(.*)\]", capfd.readouterr().err)
         for feed in feeds:
-            assert_close(session.run(None, feed), cpu_session(model, UNFUSED).run(None, feed))
+            assert_close(session.run(None, feed), cpu_session(model, UNOPTIMIZED).run(None, feed))
         with counting() as work:
             session.run(None, feeds[0])
         return names, work["kernels"]
