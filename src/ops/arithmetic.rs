@@ -8,7 +8,7 @@ use crate::mlx::fused;
 pub const OPERATORS: &[Operator] = &[
     op("Add", 7.., |node| arithmetic(node, |a, b| a.add(b), i128::checked_add, |a, b| a + b)),
     op("Sub", 7.., |node| arithmetic(node, |a, b| a.sub(b), i128::checked_sub, |a, b| a - b)),
-    op("Mul", 7.., |node| arithmetic(node, |a, b| a.mul(b), i128::checked_mul, |a, b| a * b)),
+    op("Mul", 7.., |node| arithmetic(node, |a, b| a.mul(b), |a, b| Some(a.wrapping_mul(b)), |a, b| a * b)),
     op("Div", 7.., |node| arithmetic(node, |a, b| a.div(b), i128::checked_div, |a, b| a / b)),
     op("Pow", 7.., pow),
     op("Sqrt", 6.., |node| unary_or_on_host(node, FLOAT, Array::sqrt, |x| x.to_f64().sqrt().into())),
