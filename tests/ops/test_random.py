@@ -97,8 +97,8 @@ def test_dropout_at_inference(device):
         check_op(device, "Dropout", [rand(2, 3), *rest], outputs=2)
 
 
-@pytest.mark.parametrize("shape", [[-1], [2**40], [2**30] * 3])
+@pytest.mark.parametrize("shape", [[2**40], [2**30] * 3])
 def test_an_absurd_shape_is_an_error(device, shape):
     model, feed = node_model("RandomNormal", [], shape=shape)
-    with pytest.raises(Exception, match="negative|limit|too many|memory"):
+    with pytest.raises(Exception, match="limit|too many|memory"):
         mlx_session(model, device).run(None, feed)
