@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 import pytest
-from element_types import SPECIALS, check_floats, some
 
+from element_types import SPECIALS, check_floats, some
 from harness import check_op, check_rejects, counting, f32, i64, mlx_session, node_model, rand
 
 VALUES = np.concatenate([SPECIALS, 3 * rand(19)])

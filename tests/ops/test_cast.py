@@ -1,16 +1,21 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from element_types import SPECIALS, check_floats, some
 from onnx import TensorProto as T
 from onnx import helper
 
+from element_types import SPECIALS, check_floats, some
 from harness import FLOATS, INTS, assert_close, check, check_op, f32, mlx_session, parse, rand
 
 NATIVE = [*FLOATS, *INTS, np.bool_]
 FLOAT8 = [T.FLOAT8E4M3FN, T.FLOAT8E4M3FNUZ, T.FLOAT8E5M2, T.FLOAT8E5M2FNUZ]
 # Every bfloat16, and the float32 on either side of it: all ties, and what is nearest to one.
-EDGES = ((np.arange(1 << 16, dtype=np.int64)[:, None] << 16) + [-1, 0, 1]).astype(np.uint32).view(np.float32).ravel()
+EDGES = (
+    ((np.arange(1 << 16, dtype=np.int64)[:, None] << 16) + [-1, 0, 1])
+    .astype(np.uint32)
+    .view(np.float32)
+    .ravel()
+)
 
 
 def code(dtype):
@@ -79,14 +84,23 @@ def test_narrow_integers(device, to):
 def test_every_float8_code(device, to):
     codes = np.arange(256, dtype=np.uint8)
     want = codes.view(helper.tensor_dtype_to_np_dtype(to)).astype(np.float32)
-    readings = [("Cast<to=1>", "float", want), ("IsNaN", "bool", np.isnan(want)), ("IsInf", "bool", np.isinf(want))]
+    readings = [
+        ("Cast<to=1>", "float", want),
+        ("IsNaN", "bool", np.isnan(want)),
+        ("IsInf", "bool", np.isinf(want)),
+    ]
     for step, result, expected in readings[: 1 if to == T.FLOAT8E8M0 else 3]:
         session = mlx_session(chain("uint8", f"BitCast<to={to}>", step, result=result), device)
         assert_close(session.run(None, {"x": codes}), [expected], 0)
 
 
 def test_bit_cast(device):
-    for source, target in [(np.float32, np.int32), (np.uint16, np.float16), (np.int64, np.uint64), (bool, np.int8)]:
+    for source, target in [
+        (np.float32, np.int32),
+        (np.uint16, np.float16),
+        (np.int64, np.uint64),
+        (bool, np.int8),
+    ]:
         for x in (rand(2, 3, dtype=source), rand(dtype=source), rand(0, dtype=source)):
             check_op(device, "BitCast", [x], want=[x.view(target)], to=code(target), opset=26)
     x = np.arange(-8, 8, dtype=np.int8)

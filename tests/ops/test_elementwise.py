@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 import pytest
-from element_types import SPECIALS, check_floats, some
 
+from element_types import SPECIALS, check_floats, some
 from harness import FLOATS, INTS, check_op, check_rejects, f32, i64, mlx_session, node_model, rand
 
 UNARY = {
@@ -45,7 +45,13 @@ BINARY = {
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
 }
-FLOAT_BINARY = {"Div": np.divide, "Pow": np.power, "Mod": np.mod, "Sum": np.add, "Mean": lambda a, b: (a + b) / 2}
+FLOAT_BINARY = {
+    "Div": np.divide,
+    "Pow": np.power,
+    "Mod": np.mod,
+    "Sum": np.add,
+    "Mean": lambda a, b: (a + b) / 2,
+}
 BITWISE = {"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor}
 VALUES = np.concatenate([SPECIALS, rand(19)])
 
@@ -64,7 +70,9 @@ def test_binary_floats(device, op):
         check_op(device, op, [rand(*shape) for shape in shapes], opset=28)
 
 
-@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Less", "Greater"])
+@pytest.mark.parametrize(
+    "op", ["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Less", "Greater"]
+)
 def test_opset_7(device, op):
     check_op(device, op, [rand(2, 3), rand(2, 3, seed=1)], opset=7)
 
@@ -109,7 +117,9 @@ def test_shapes_that_do_not_broadcast(device):
 @pytest.mark.parametrize("exponent", [np.int32, np.int64, np.float32])
 @pytest.mark.parametrize("base", [np.int32, np.int64, *FLOATS])
 def test_pow_mixes_types(device, base, exponent):
-    check_op(device, "Pow", [np.array([[-3], [-1], [1], [2]], base), np.array([-3, -2, 0, 1, 2, 5], exponent)])
+    check_op(
+        device, "Pow", [np.array([[-3], [-1], [1], [2]], base), np.array([-3, -2, 0, 1, 2, 5], exponent)]
+    )
     for power in (2, 3):
         check_op(device, "Pow", [rand(5, dtype=base), np.array(power, exponent)])
 
@@ -133,7 +143,9 @@ def test_half_mean_does_not_overflow(device):
 def test_clip(device, dtype):
     x = VALUES.astype(dtype) if dtype in FLOATS else some(30, dtype=dtype)
     for bounds in [(1, 5), (5, 1), (None, 2), ([2],), ()]:
-        check_op(device, "Clip", [x, *(None if bound is None else np.array(bound, dtype) for bound in bounds)])
+        check_op(
+            device, "Clip", [x, *(None if bound is None else np.array(bound, dtype) for bound in bounds)]
+        )
 
 
 def test_clip_attributes_and_bad_bounds(device):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from element_types import check_floats
 from onnx import TensorProto, numpy_helper
 
+from element_types import check_floats
 from harness import FLOATS, INTS, check_op, check_rejects, f32, i64, rand
 
 
@@ -22,7 +22,15 @@ def test_constant_of_odd_shapes(device):
 
 @pytest.mark.parametrize("dtype", [np.int16, np.int32, np.int64, np.float32, np.float64])
 def test_range(device, dtype):
-    for bounds in [(0, 5, 1), (0, 999, 1), (10, 3, -3), (10, 4, -3), (4, 4, 1), (4, 3, 2), (-30000, 30000, 7)]:
+    for bounds in [
+        (0, 5, 1),
+        (0, 999, 1),
+        (10, 3, -3),
+        (10, 4, -3),
+        (4, 4, 1),
+        (4, 3, 2),
+        (-30000, 30000, 7),
+    ]:
         check_op(device, "Range", [np.array(bound, dtype) for bound in bounds], opset=11)
 
 

@@ -2,10 +2,22 @@
 
 import numpy as np
 import pytest
-from element_types import SPECIALS, some
 from onnx import helper
 
-from harness import FLOATS, INTS, assert_close, check, counting, f32, i64, mlx_session, node_model, parse, rand
+from element_types import SPECIALS, some
+from harness import (
+    FLOATS,
+    INTS,
+    assert_close,
+    check,
+    counting,
+    f32,
+    i64,
+    mlx_session,
+    node_model,
+    parse,
+    rand,
+)
 
 NUMERIC, SIGNED = [*FLOATS, *INTS], [*FLOATS, np.int8, np.int16, np.int32, np.int64]
 WIDE, ALL = [*FLOATS, np.int32, np.uint32, np.int64, np.uint64], [*NUMERIC, np.bool_]

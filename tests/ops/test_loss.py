@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from element_types import check_floats
 
+from element_types import check_floats
 from harness import check_op, check_rejects, i64, rand
 
 LOSSES = ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"]

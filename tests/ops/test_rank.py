@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from element_types import check_floats, some
 
+from element_types import check_floats, some
 from harness import INTS, check_op, check_rejects, f32, i64, rand
 
 
@@ -46,6 +46,8 @@ def test_top_k_of_floats(device):
     check_op(device, "TopK", [rand(2, 9)], outputs=2, opset=7, k=4)
 
 
-@pytest.mark.parametrize(("count", "message"), [([4], "cannot take"), ([-1], "cannot take"), ([1, 1], "one element")])
+@pytest.mark.parametrize(
+    ("count", "message"), [([4], "cannot take"), ([-1], "cannot take"), ([1, 1], "one element")]
+)
 def test_top_k_rejects(device, count, message):
     check_rejects(device, "TopK", [rand(3), i64([3])], [rand(3), i64(count)], message, outputs=2)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from element_types import check_floats, some
 
+from element_types import check_floats, some
 from harness import check, check_op, check_rejects, f32, i64, parse, rand
 
 REDUCTIONS = {
@@ -71,7 +71,9 @@ def test_long_and_large_sums(device):
     check_op(device, "ReduceLogSumExp", [f32([[1000, 999], [-1000, -999]]), i64([1])])
     for op in ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
         check_op(device, op, [np.full(100, 3000, np.float16)])
-    check_op(device, "CumSum", [np.ones(5000, np.float16), i64(0)], want=[np.arange(1, 5001).astype(np.float16)])
+    check_op(
+        device, "CumSum", [np.ones(5000, np.float16), i64(0)], want=[np.arange(1, 5001).astype(np.float16)]
+    )
 
 
 @pytest.mark.parametrize(
