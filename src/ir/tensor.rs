@@ -15,6 +15,9 @@ pub struct Tensor {
 impl Tensor {
     /// The most elements that the host evaluator takes or makes; anything larger is MLX's work.
     pub const SMALL: usize = 256;
+    /// The exception: integers up to this many, such as an attention mask, are still quicker to go
+    /// through on the host than it is to wait for the device's result.
+    pub const WORTH_A_READ_BACK: usize = 1 << 18;
 
     pub fn from_bytes(dtype: DType, shape: &[i64], bytes: Vec<u8>) -> Result<Self> {
         let size = shape::element_count(shape)?.checked_mul(dtype.size());
@@ -90,6 +93,9 @@ impl Tensor {
     }
 
     pub fn broadcast_to(&self, target: &[i64]) -> Result<Self> {
+        if *self.shape == *target {
+            return Ok(self.clone());
+        }
         ensure!(*shape::broadcast(&self.shape, target)? == *target, "cannot broadcast to {target:?}");
         self.select(target, |index| {
             let ours = &index[target.len() - self.shape.len()..];
@@ -100,6 +106,9 @@ impl Tensor {
     pub fn transpose(&self, order: &[i64]) -> Result<Self> {
         let order = shape::axes(order, self.shape.len())?;
         ensure!(order.len() == self.shape.len(), "the permutation misses an axis");
+        if order.is_sorted() {
+            return Ok(self.clone());
+        }
         self.select(&order.iter().map(|&axis| self.shape[axis]).collect::<Shape>(), |index| {
             let mut source = self.shape.clone();
             order.iter().zip(index).for_each(|(&axis, &at)| source[axis] = at);

@@ -61,6 +61,8 @@ pub(super) struct Lineage {
     pub drawn_from: Option<Array>,
     /// An array and the order of its axes that gives this one.
     pub transpose_of: Option<(Array, Shape)>,
+    /// How updates reach the caller's buffer, if this is a cache that lives there.
+    pub cache: Option<super::cache::Cache>,
 }
 
 impl Drop for Handle {

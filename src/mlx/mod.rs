@@ -7,6 +7,7 @@
 #[macro_use]
 mod array;
 
+mod cache;
 mod conv;
 mod cpu;
 mod device;
@@ -28,6 +29,7 @@ mod owner;
 mod pick;
 mod random;
 mod rank;
+mod quantized;
 mod reduce;
 mod scatter;
 mod search;
@@ -36,6 +38,7 @@ pub mod tally;
 mod transfer;
 
 pub use array::{Array, IntoArray};
+pub use cache::Patch;
 pub use conv::Window;
 pub use device::{Backend, Device, backend};
 pub use evaluate::{Ticket, eval, eval_async, without_evaluating};
@@ -48,5 +51,6 @@ pub use nn::Mask;
 pub use owner::{Owned, on_owner};
 pub use random::Generator;
 pub use rank::Extreme;
+pub use quantized::Quantized;
 pub use reduce::Reduction;
 pub use transfer::{Loans, Memory};

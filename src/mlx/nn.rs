@@ -3,10 +3,11 @@
 use std::f64::consts::FRAC_1_SQRT_2;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
-use super::array::ABSENT;
-use super::{Array, Device, Reduction, cpu, formula, guard, tally};
-use crate::ir::DType;
+use super::array::{ABSENT, narrow};
+use super::{Array, Device, Reduction, cpu, device, formula, guard, tally};
+use crate::ir::{DType, shape};
 use crate::sys::mlx::*;
 
 /// Which keys each query may see.
@@ -70,21 +71,85 @@ impl Array {
         formula!(|x| x.mul(FRAC_1_SQRT_2)?.erf()?.add(1)?.mul(0.5)?.mul(x))
     }
 
+    /// Divides the last axis by its root mean square. `gain` is a vector of its size.
+    pub fn rms_norm(&self, gain: Option<&Self>, epsilon: f32) -> Result<Self> {
+        if self.size() == 0 {
+            return Ok(self.clone());
+        }
+        if self.dtype() == DType::F64 {
+            let mean_square = self.square()?.reduce(Reduction::Mean, &[-1], true)?;
+            return self.div(mean_square.add(epsilon)?.sqrt()?)?.affine(gain, None);
+        }
+        kernel!(mlx_fast_rms_norm(self.raw(), gain.map_or(ABSENT, Self::raw), epsilon))
+    }
+
+    /// Rotates pairs of `[batch, heads, length, size]`, each by its position over one of `periods`.
+    /// `first` holds the first position, for all of the batch or for each entry.
+    pub fn rope(&self, periods: &Self, interleaved: bool, first: &Self) -> Result<Self> {
+        let (dims, no_base) =
+            (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
+        Self::summing_in_float32([self], |[x]| {
+            kernel!(mlx_fast_rope_dynamic(
+                x.raw(),
+                dims,
+                interleaved,
+                no_base,
+                1.0,
+                first.raw(),
+                periods.raw()
+            ))
+        })
+    }
+
+    /// One kernel that a GPU runs with float32 sums. The CPU's would round each step to half precision.
+    pub(super) fn summing_in_float32<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        if operands[0].dtype().is_half() && Device::current().evaluates_on_cpu() {
+            return tally::as_one_kernel(|| device::beneath(|| Self::widened(operands, f)));
+        }
+        f(operands)
+    }
+
+    fn widened<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        let wide: Vec<_> = operands.iter().map(|operand| operand.widen()).try_collect()?;
+        f(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
+    }
+
     /// Attention of these queries, `[batch, heads, length, size]` like the keys and values, which may
     /// have fewer heads. Not for float64 or empty operands.
     pub fn attend(&self, keys: &Self, values: &Self, scale: f32, mask: Mask) -> Result<Self> {
-        let ([batch, heads, queries, size], [.., length, _]) = (self.dims()?, keys.dims::<4>()?);
+        self.attend_with_sinks(keys, values, scale, mask, None)
+    }
+
+    /// `sinks` holds one more score for each head, which takes its share of the weight and has no value.
+    pub fn attend_with_sinks(
+        &self,
+        keys: &Self,
+        values: &Self,
+        scale: f32,
+        mask: Mask,
+        sinks: Option<&Self>,
+    ) -> Result<Self> {
+        let ([batch, heads, queries, size], [_, key_heads, length, _]) = (self.dims()?, keys.dims()?);
         let usable = [self, keys, values].iter().all(|part| part.size() > 0 && part.dtype() != DType::F64);
         ensure!(usable && values.dims::<4>()?[2] == length, "cannot attend {self} to {keys} and {values}");
-        if Device::current().evaluates_on_cpu() || !matches!(size, 64 | 80 | 96 | 128) {
+        let has_fused_kernel = values.dim(3)? == size
+            && match queries {
+                ..=8 => {
+                    matches!(size, 64 | 96 | 128 | 256)
+                        && queries * (heads / key_heads) <= 32
+                        && queries <= length
+                }
+                _ => matches!(size, 64 | 72 | 80 | 96 | 128),
+            };
+        if Device::current().evaluates_on_cpu() || !has_fused_kernel {
             // Without a fused kernel, MLX holds every score at once.
-            let scores = crate::ir::shape::element_count(&[
-                batch,
-                heads,
-                queries,
-                length,
-                self.dtype().size() as i64,
-            ])?;
+            let scores = shape::element_count(&[batch, heads, queries, length, 4])?;
             guard::fits_in_memory(scores)?;
             tally::allocates(scores);
         }
@@ -93,15 +158,24 @@ impl Array {
             Mask::Causal => (c"causal", ABSENT),
             Mask::Array(array) => (c"array", array.raw()),
         };
-        kernel!(mlx_fast_scaled_dot_product_attention(
-            self.raw(),
-            keys.raw(),
-            values.raw(),
-            scale,
-            mode.as_ptr(),
-            array,
-            ABSENT,
-            false
-        ))
+        let attend = |[q, k, v]: [&Self; 3]| {
+            let (mode, sinks) = (mode.as_ptr(), sinks.map_or(ABSENT, Self::raw));
+            kernel!(mlx_fast_scaled_dot_product_attention(
+                q.raw(),
+                k.raw(),
+                v.raw(),
+                scale,
+                mode,
+                array,
+                sinks,
+                false
+            ))
+        };
+        if has_fused_kernel {
+            Self::summing_in_float32([self, keys, values], attend)
+        } else {
+            // On every device those scores would have the queries' type, and could overflow it.
+            Self::widened([self, keys, values], attend)
+        }
     }
 }

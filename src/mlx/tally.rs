@@ -79,3 +79,11 @@ pub(super) fn as_one_kernel<R>(work: impl FnOnce() -> R) -> R {
     KERNELS.add(1);
     uncounted(work)
 }
+
+/// Runs `work` without recording its memory: its results reuse a buffer, or are never evaluated.
+pub(super) fn unallocated<R>(work: impl FnOnce() -> R) -> R {
+    let before = BUILT.get();
+    let result = work();
+    BUILT.set(before);
+    result
+}

@@ -107,6 +107,16 @@ impl<'a> Loans<'a> {
     /// An array on `memory` itself if the back end can wrap it, otherwise a copy. MLX overwrites it
     /// unless a clone is held until this is dropped.
     pub fn borrow(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
+        self.wrap(dtype, dims, memory)?.map_or_else(|| self.copy(dtype, dims, memory), |(array, _)| Ok(array))
+    }
+
+    /// An array on `memory` itself, and the size of the buffer that MLX sees around it.
+    pub(super) fn wrap(
+        &self,
+        dtype: DType,
+        dims: &[i64],
+        memory: Memory<'a>,
+    ) -> Result<Option<(Array, usize)>> {
         let (raw, address) = (raw_shape(dims)?, memory.as_ptr() as usize);
         ensure!(
             memory.len() == dtype.packed_size(shape::element_count(dims)?),
@@ -131,10 +141,11 @@ impl<'a> Loans<'a> {
                 ))
             });
             if let Ok(array) = wrapped {
-                return Ok(array.with_lineage(|lineage| lineage.host_bytes = Some(memory.as_ptr().cast())));
+                let array = array.with_lineage(|lineage| lineage.host_bytes = Some(memory.as_ptr().cast()));
+                return Ok(Some((array, span)));
             }
         }
-        self.copy(dtype, dims, memory)
+        Ok(None)
     }
 
     pub fn copy(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {

@@ -12,6 +12,7 @@ mod features;
 mod gather;
 mod generate;
 mod linear_models;
+mod llm;
 mod logic;
 mod loss;
 mod matmul;
@@ -59,6 +60,14 @@ const FAMILIES: &[&[Operator]] = &[
     features::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
+    llm::attention::OPERATORS,
+    llm::experts::OPERATORS,
+    llm::group_query::OPERATORS,
+    llm::multi_head::OPERATORS,
+    llm::quantized::OPERATORS,
+    llm::rms_norm::OPERATORS,
+    llm::rotary::OPERATORS,
+    llm::tensor_scatter::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
     linear_models::OPERATORS,

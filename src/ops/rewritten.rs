@@ -63,6 +63,6 @@ fn attend(node: &mut Binder) -> Bound {
 
 /// Exports mask with the lowest float. Metal's attention kernel multiplies the mask by log2(e), which
 /// would overflow that to -inf and turn a fully masked row into NaN, so such values are halved.
-fn finite_mask(mask: &Array) -> Result<Array> {
+pub fn finite_mask(mask: &Array) -> Result<Array> {
     fused([mask], |mask| mask[0].keep_where(&mask[0].greater(-2e38)?, mask[0].mul(0.5)?))
 }

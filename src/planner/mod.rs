@@ -73,6 +73,8 @@ pub struct Detach {
 pub struct StepPlan {
     /// Evaluate on the host if the operands are there and small.
     pub on_host: bool,
+    /// The host reads a result, or something computed from it, so the device's work means a read-back.
+    pub feeds_host: bool,
     pub in_place: Vec<InPlace>,
     /// Handles to drop after the step.
     pub release: Vec<ValueId>,

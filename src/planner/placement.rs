@@ -5,8 +5,9 @@ use super::{Access, Dataflow, Plan};
 pub fn assign(flow: &Dataflow, plan: &mut Plan) {
     // Walk back from each host read through the steps that the host can evaluate.
     let mut wanted = vec![false; flow.value_count];
-    for step in flow.steps.iter().rev() {
+    for (step, step_plan) in flow.steps.iter().zip(&mut plan.steps).rev() {
         let on_the_walk = step.host_capable && step.writes.iter().any(|&value| wanted[value]);
+        step_plan.feeds_host = on_the_walk;
         for &(value, access) in &step.reads {
             wanted[value] |= access == Access::Host || access == Access::Data && on_the_walk;
         }

@@ -57,7 +57,7 @@ pub(super) fn execute(
     let mut unscheduled = program.flow.inputs.clone();
 
     for (step, plan) in program.steps.iter().zip(&program.plan.steps) {
-        step.build(plan.on_host, &mut slots, &Bodies { programs: &step.bodies, pacer })?;
+        step.build(plan, &mut slots, &Bodies { programs: &step.bodies, pacer })?;
         let bytes = tally::take_built().total_bytes;
         let must_follow = plan.in_place.iter().any(|update| update.after_readers);
         let admitted =

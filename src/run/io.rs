@@ -7,6 +7,7 @@ use std::ptr;
 use anyhow::{Context as _, Result};
 use itertools::Itertools;
 
+use super::delivery::{Delivery, overlap};
 use super::pacer::Pacer;
 use super::{Program, executor};
 use crate::bind::Datum;
@@ -35,11 +36,14 @@ pub(super) fn lend<'a>(
     let updated =
         program.plan.steps.iter().flat_map(|step| &step.in_place).map(|update| update.operand).collect_vec();
     let lend = |(Input { dtype, shape, memory }, value): (Input<'a>, &usize)| {
-        let borrow = memory.len() >= LEAST_BORROWED_BYTES || updated.contains(value);
-        Ok((
-            if borrow { loans.borrow(dtype, &shape, memory) } else { loans.copy(dtype, &shape, memory) }?,
-            memory,
-        ))
+        let array = if updated.contains(value) {
+            loans.cache(dtype, &shape, memory)
+        } else if memory.len() >= LEAST_BORROWED_BYTES {
+            loans.borrow(dtype, &shape, memory)
+        } else {
+            loans.copy(dtype, &shape, memory)
+        };
+        Ok((array?, memory))
     };
     inputs(program, context)?.into_iter().zip(&program.flow.inputs).map(lend).collect()
 }
@@ -71,32 +75,12 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
     let inputs = lent.into_iter().map(|(array, _)| array.into()).collect();
     let outputs = executor::execute(program, inputs, &pacer, &mut unpin)?;
 
-    let lay_out = |(index, datum): (usize, Datum)| {
-        datum.array().and_then(Array::contiguous).with_context(|| program.maker_of(index))
+    let delivery = |(index, datum): (usize, Datum)| {
+        let target = || context.output(index, datum.shape());
+        let delivery = datum.array().and_then(|result| Delivery::new(result, program.outputs[index].1, target));
+        delivery.with_context(|| program.maker_of(index))
     };
-    let outputs: Vec<_> = outputs.into_iter().enumerate().map(lay_out).try_collect()?;
-    pacer.into_inner().finish(outputs.iter().collect())?;
-    deliver(program, context, outputs)
-}
-
-fn overlap(a: Memory, b: Memory) -> bool {
-    let (a, b) = (a.as_ptr_range(), b.as_ptr_range());
-    a.start < b.end && b.start < a.end
-}
-
-fn deliver(program: &Program, context: &Context, mut outputs: Vec<Array>) -> Result<()> {
-    let targets: Vec<_> = outputs
-        .iter()
-        .enumerate()
-        .map(|(index, array)| context.output(index, array.shape()))
-        .try_collect()?;
-    // A result may be a view of an input whose buffer the caller also bound to another output.
-    for (index, array) in outputs.iter_mut().enumerate() {
-        let source = array.memory()?;
-        if targets.iter().enumerate().any(|(other, target)| other != index && overlap(source, target)) {
-            *array = Array::from_tensor(&array.to_tensor()?)?;
-        }
-    }
-    let typed = outputs.iter().zip(&program.outputs).zip(targets);
-    typed.into_iter().try_for_each(|((array, (_, dtype)), target)| array.copy_to(*dtype, target))
+    let deliveries: Vec<_> = outputs.into_iter().enumerate().map(delivery).try_collect()?;
+    pacer.into_inner().finish(deliveries.iter().flat_map(Delivery::arrays).collect())?;
+    Delivery::complete(deliveries)
 }

@@ -28,7 +28,7 @@ pub fn measure(program: &Program, context: &Context) -> Result<Footprint> {
         for (step, plan) in program.steps.iter().zip(&program.plan.steps) {
             tally::take_built();
             // A step that cannot be built leaves its slots empty, and so do those that depend on it.
-            let _ = step.build(plan.on_host, &mut slots, &Unmeasured);
+            let _ = step.build(plan, &mut slots, &Unmeasured);
             let (built, mut owned) = (tally::take_built(), 0);
             for value in written(step) {
                 let bytes = |datum: &Datum| {

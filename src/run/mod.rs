@@ -1,5 +1,6 @@
 //! Loading a bound graph and running it. Everything here happens on MLX's thread.
 
+mod delivery;
 mod executor;
 mod io;
 mod measure;

@@ -92,7 +92,11 @@ impl Pacer {
 }
 
 fn with_checks<'a>(arrays: Vec<&'a Array>, checks: &'a [Raised]) -> Vec<&'a Array> {
-    arrays.into_iter().chain(checks.iter().map(|(check, _)| &check.failed)).collect_vec()
+    arrays
+        .into_iter()
+        .flat_map(Array::worth_evaluating)
+        .chain(checks.iter().map(|(check, _)| &check.failed))
+        .collect_vec()
 }
 
 fn verdict(checks: &[Raised]) -> Result<()> {

@@ -8,7 +8,9 @@ use itertools::Itertools;
 
 use super::{Program, Weights};
 use crate::bind::{Datum, Entry, Frame, Lowering, Need, Preparation, RunBody, Source};
-use crate::ir::{DType, Graph, Node, Shape, Tensor, ValueId, panic_error};
+use crate::ir::{DType, Graph, Node, Shape, Tensor, ValueId, panic_error, shape};
+use crate::mlx::Array;
+use crate::planner::StepPlan;
 
 /// A value's state during a run.
 #[derive(Clone, Default)]
@@ -135,9 +137,9 @@ impl Step {
     }
 
     /// Builds the step and stores its results. Errors and panics come back naming the node.
-    pub fn build(&self, try_host: bool, slots: &mut [Slot], bodies: &dyn RunBody) -> Result<()> {
+    pub fn build(&self, plan: &StepPlan, slots: &mut [Slot], bodies: &dyn RunBody) -> Result<()> {
         let build = || {
-            let on_host = try_host.then(|| self.on_host(slots, bodies)).flatten();
+            let on_host = plan.on_host.then(|| self.on_host(plan, slots, bodies)).flatten();
             let results = match on_host {
                 Some(tensor) => vec![tensor.into()],
                 None => (self.lowering.build)(&self.frame(slots, bodies, |need| need)?)?,
@@ -173,10 +175,16 @@ impl Step {
         Ok(Frame { entries: self.operands.iter().map(entry).try_collect()?, bodies })
     }
 
-    fn on_host(&self, slots: &[Slot], bodies: &dyn RunBody) -> Option<Tensor> {
+    fn on_host(&self, plan: &StepPlan, slots: &[Slot], bodies: &dyn RunBody) -> Option<Tensor> {
         let is_at_hand = |fetch: &Fetch| {
-            let small = |datum: Datum| datum.on_host().is_some_and(|tensor| tensor.size() <= Tensor::SMALL);
-            !matches!(fetch, Fetch::Prepared(..)) && fetch.datum(slots).is_ok_and(small)
+            let small = |datum: &Datum| datum.on_host().is_some_and(|tensor| tensor.size() <= Tensor::SMALL);
+            let spares_read_back = |datum: &Datum| {
+                let is_there = datum.on_host().is_some() || datum.on_device().is_some_and(Array::is_on_host);
+                let fits = shape::element_count(datum.shape()).is_ok_and(|size| size <= Tensor::WORTH_A_READ_BACK);
+                plan.feeds_host && is_there && fits && !datum.dtype().is_float()
+            };
+            !matches!(fetch, Fetch::Prepared(..))
+                && fetch.datum(slots).is_ok_and(|datum| small(&datum) || spares_read_back(&datum))
         };
         if !self.operands.iter().flatten().all(|(fetch, need)| *need != Need::Array || is_at_hand(fetch)) {
             return None;

@@ -1,6 +1,7 @@
 //! Our own CPU kernels, for where MLX's are inexact or, on Linux, slow.
 
 mod primitive;
+mod quantized;
 #[cfg(target_os = "linux")]
 mod sgemm;
 #[cfg(target_os = "linux")]

@@ -14,6 +14,7 @@ use crate::sys::mlx::*;
 
 /// A type for which every bit pattern is a value.
 pub trait Plain: Copy {}
+impl Plain for u8 {}
 impl Plain for f32 {}
 impl Plain for f64 {}
 
