@@ -161,7 +161,7 @@ impl Rotation {
 
 /// For each column, the positions that turn it by one radian, if that gives all of both tables.
 fn periods_of(cosines: &Tensor, sines: &Tensor) -> Option<Vec<f32>> {
-    let &[rows @ 2.., columns] = cosines.shape() else { return None };
+    let &[rows @ (2..), columns] = cosines.shape() else { return None };
     (sines.shape() == cosines.shape()).then_some(())?;
     let rounding = match cosines.dtype() {
         DType::F16 => half::f16::EPSILON.to_f64(),
