@@ -100,5 +100,5 @@ def test_dropout_at_inference(device):
 @pytest.mark.parametrize("shape", [[2**40], [2**30] * 3])
 def test_an_absurd_shape_is_an_error(device, shape):
     model, feed = node_model("RandomNormal", [], shape=shape)
-    with pytest.raises(Exception, match="limit|too many|memory"):
+    with pytest.raises(Exception, match=r"limit|too many|memory"):
         mlx_session(model, device).run(None, feed)
