@@ -16,7 +16,7 @@ pub(super) const MOST_INDEX_ARRAYS: usize = 11;
 pub struct Positions {
     pub(super) indices: Vec<Array>,
     /// The sizes of the axes that they index.
-    pub(super) bounds: Shape,
+    bounds: Shape,
     /// What they broadcast to.
     pub(super) shape: Shape,
 }
@@ -51,6 +51,11 @@ impl Positions {
         })
     }
 
+    /// Into one axis of size `dim`, for an `index` that is in range by construction.
+    pub(super) fn trusted(index: Array, dim: i64) -> Self {
+        Self { bounds: Shape::from_elem(dim, 1), shape: index.shape().into(), indices: vec![index] }
+    }
+
     /// The same positions, as one row-major index into the axes merged.
     pub(super) fn merged(&self) -> Result<Self> {
         let mut flat = Array::full(&self.shape, DType::I64, 0)?;
@@ -58,8 +63,7 @@ impl Positions {
             let index = index.cast(DType::I64)?;
             flat = flat.mul(dim)?.add(index.add(dim)?.keep_where(&index.less(0)?, &index)?)?;
         }
-        let bounds = Shape::from_elem(shape::element_count(&self.bounds)? as i64, 1);
-        Ok(Self { indices: vec![flat], bounds, shape: self.shape.clone() })
+        Ok(Self::trusted(flat, shape::element_count(&self.bounds)? as i64))
     }
 
     /// The axes of `data` that are not indexed.
@@ -89,6 +93,9 @@ impl Array {
 
     /// `0, 1, ...` along one axis of `dims`, with size one on the others.
     fn counter(dims: &[i64], axis: usize, dtype: DType) -> Result<Self> {
+        if dims.contains(&0) {
+            return Self::full(dims, dtype, 0);
+        }
         Self::from_tensor(&Tensor::vector(dtype, 0..dims[axis]))?.laid_along(axis, dims.len())
     }
 

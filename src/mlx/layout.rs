@@ -205,6 +205,10 @@ impl Array {
             return Ok(self.clone());
         }
         let value = value.into_array(self.dtype())?.reshape(&[])?;
+        if let Some((source, order)) = &self.lineage().transpose_of {
+            let widths = inverse(order).iter().map(|&axis| widths[axis as usize]).collect_vec();
+            return source.pad(&widths, value)?.transpose(order);
+        }
         let (before, after): (Shape, Shape) = widths.iter().copied().unzip();
         let (low, high) = (narrow_all(&before)?, narrow_all(&after)?);
         let padded: Shape =

@@ -76,11 +76,7 @@ impl Array {
             // One index into the first axis of a matrix is the form that Metal has a fast kernel for.
             let starts = Self::table(outer, |at| at * dim)?.unsqueeze(1)?;
             let index = if outer == 1 { table.unsqueeze(0)? } else { starts.add(&table)? };
-            let rows = Positions {
-                bounds: Shape::from_elem(outer * dim, 1),
-                shape: index.shape().into(),
-                indices: vec![index],
-            };
+            let rows = Positions::trusted(index, outer * dim);
             x.reshape(&[outer * dim, row])?.gather(&rows)?.reshape(&x.shape_with(axis, len))
         })
     }

@@ -1,20 +1,21 @@
 //! Writing elements by index, also for the 64-bit types that no GPU scatters.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::index::MOST_INDEX_ARRAYS;
 use super::{Array, Device, Positions, Reduction};
+use crate::ir::DType;
 use crate::ir::shape::{self, Span};
-use crate::ir::{DType, Shape};
 use crate::sys::mlx::*;
 
 fn can_scatter(dtype: DType) -> bool {
     dtype.size() < 8 || Device::current() == Device::Cpu
 }
 
-fn combine(a: &Array, b: &Array, reduction: Reduction) -> Result<Array> {
+pub(super) fn combine(a: &Array, b: &Array, reduction: Reduction) -> Result<Array> {
     match reduction {
-        Reduction::Sum | Reduction::Mean => a.add(b),
+        Reduction::Sum => a.add(b),
+        Reduction::Mean => bail!("a mean cannot be taken a part at a time"),
         Reduction::Product => a.mul(b),
         Reduction::Max => a.maximum(b),
         Reduction::Min => a.minimum(b),
@@ -43,7 +44,6 @@ impl Array {
         let scatter_as =
             |wide| self.cast(wide)?.scatter(positions, &updates.cast(wide)?, reduction)?.cast(dtype);
         match reduction {
-            Some(Reduction::Mean) => self.scatter_mean(positions, updates),
             Some(Reduction::Sum | Reduction::Product) if dtype.is_half() => scatter_as(DType::F32),
             Some(_) if dtype == DType::Bool => scatter_as(DType::I32),
             _ if can_scatter(dtype) => self.scatter_kernel(positions, updates, reduction),
@@ -60,7 +60,8 @@ impl Array {
         ensure!(can_scatter(self.dtype()), "the GPU cannot scatter {}", self.dtype());
         let function = match reduction {
             None => mlx_scatter,
-            Some(Reduction::Sum | Reduction::Mean) => mlx_scatter_add,
+            Some(Reduction::Sum) => mlx_scatter_add,
+            Some(Reduction::Mean) => bail!("MLX scatters no means"),
             Some(Reduction::Product) => mlx_scatter_prod,
             Some(Reduction::Max) => mlx_scatter_max,
             Some(Reduction::Min) => mlx_scatter_min,
@@ -69,24 +70,6 @@ impl Array {
         let slices =
             updates.reshape(&[&*positions.shape, &vec![1; axes.len()], positions.rest(self)?].concat())?;
         kernel!(function(self.raw(), list.0, slices.raw(), axes.as_ptr(), axes.len()))
-    }
-
-    /// The element that is there counts once. Integers round down.
-    fn scatter_mean(&self, positions: &Positions, updates: &Self) -> Result<Self> {
-        let dtype = self.dtype();
-        let widen =
-            |x: &Self| if dtype.is_int() && dtype.bits() < 64 { x.cast(DType::I64) } else { x.widen() };
-        let sum = widen(self)?.scatter(positions, &widen(updates)?, Some(Reduction::Sum))?;
-        let ones = |dims: &[i64]| Self::full(dims, DType::I32, 1);
-        let count = ones(self.shape())?.scatter(positions, &ones(updates.shape())?, Some(Reduction::Sum))?;
-        let count = count.cast(sum.dtype())?;
-        let mean = sum.div(&count)?;
-        let floored = if dtype.is_int() {
-            mean.sub(mean.mul(&count)?.greater(&sum)?.cast(sum.dtype())?)?
-        } else {
-            mean
-        };
-        floored.cast(dtype)
     }
 
     /// Scatters only the number of the last update to each position, and then gathers that update.
@@ -100,11 +83,7 @@ impl Array {
         let (rows, mut updates) =
             (self.reshape(&[&[-1], rest].concat())?, updates.reshape(&[&[count], rest].concat())?);
         let per_row = |x: Self| x.reshape(&[vec![-1], vec![1; rest.len()]].concat());
-        let row_at = |index: &Self, of: &Self| Positions {
-            indices: vec![index.clone()],
-            bounds: Shape::from_elem(of.shape()[0], 1),
-            shape: index.shape().into(),
-        };
+        let row_at = |index: &Self, of: &Self| Positions::trusted(index.clone(), of.shape()[0]);
         let mut targets = positions.merged()?.indices[0].reshape(&[count])?;
         if let Some(reduction) = reduction {
             // Sorted by target, each update takes in twice as many of its forerunners with each step.

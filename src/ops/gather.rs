@@ -12,7 +12,19 @@ pub const OPERATORS: &[Operator] = &[
 fn gather(node: &mut Binder) -> Bound {
     let (data, axis) = (node.tensor(0, ANY)?, node.attr_or("axis", 0)?);
     let indices = node.tensor(1, INDEX)?;
-    let lowering = node.computes(move |frame| frame[data].take(&frame[indices], axis))?;
+    let lowering = if node.constant(1).is_some_and(|indices| indices.size() == 1) {
+        // One known index, such as a class token's, needs no kernel.
+        let known = node.ints(1)?;
+        node.views(data, move |frame| {
+            let (x, index) = (&frame[data], frame[known][0]);
+            let (at, dim) = (x.axis(axis)?, x.dim(axis)?);
+            ensure!((-dim..dim).contains(&index), "index {index} is outside [{}, {}]", -dim, dim - 1);
+            let dims = [&x.shape()[..at], frame[indices].shape(), &x.shape()[at + 1..]].concat();
+            x.slice_axis(axis, Span::new(index.rem_euclid(dim), 1))?.reshape(&dims)
+        })?
+    } else {
+        node.computes(move |frame| frame[data].take(&frame[indices], axis))?
+    };
     Ok(lowering.or_on_host(move |frame| frame.host(data).take(frame.host(indices), axis).ok()))
 }
 

@@ -6,11 +6,14 @@ mod cast;
 mod channel_norm;
 mod control_flow;
 mod conv;
+mod determinant;
+mod einsum;
 mod embedding;
 mod encoders;
 mod features;
 mod gather;
 mod generate;
+mod grid;
 mod linear_models;
 mod llm;
 mod logic;
@@ -30,10 +33,12 @@ mod reduce;
 mod reshape;
 mod resize;
 mod rewritten;
+mod roi;
 mod scatter;
 mod select;
 mod signal;
 mod slice;
+mod suppress;
 mod svm;
 mod transcendental;
 mod window;
@@ -55,11 +60,16 @@ const FAMILIES: &[&[Operator]] = &[
     channel_norm::OPERATORS,
     control_flow::OPERATORS,
     conv::OPERATORS,
+    determinant::OPERATORS,
+    einsum::OPERATORS,
     embedding::OPERATORS,
     encoders::OPERATORS,
     features::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
+    grid::OPERATORS,
+    roi::OPERATORS,
+    suppress::OPERATORS,
     llm::attention::OPERATORS,
     llm::experts::OPERATORS,
     llm::group_query::OPERATORS,
@@ -68,26 +78,26 @@ const FAMILIES: &[&[Operator]] = &[
     llm::rms_norm::OPERATORS,
     llm::rotary::OPERATORS,
     llm::tensor_scatter::OPERATORS,
+    linear_models::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
-    linear_models::OPERATORS,
     matmul::OPERATORS,
     norm::OPERATORS,
     pad::OPERATORS,
     pool::OPERATORS,
-    recurrent::OPERATORS,
     quantize::OPERATORS,
     quantized::OPERATORS,
-    rearrange::OPERATORS,
     random::OPERATORS,
     rank::OPERATORS,
+    rearrange::OPERATORS,
+    recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
     rewritten::OPERATORS,
-    signal::OPERATORS,
     scatter::OPERATORS,
     select::OPERATORS,
+    signal::OPERATORS,
     slice::OPERATORS,
     svm::OPERATORS,
     transcendental::OPERATORS,

@@ -18,7 +18,6 @@ const REDUCTIONS: &[(&str, Option<Reduction>)] = &[
     ("mul", Some(Reduction::Product)),
     ("max", Some(Reduction::Max)),
     ("min", Some(Reduction::Min)),
-    ("mean", Some(Reduction::Mean)),
 ];
 
 fn scatter_elements(node: &mut Binder) -> Bound {
@@ -28,11 +27,7 @@ fn scatter_elements(node: &mut Binder) -> Bound {
 
 fn scatter(node: &mut Binder, locate: impl Fn(&Array, &[i64]) -> Result<Positions> + 'static) -> Bound {
     let reduction = node.choice("reduction", REDUCTIONS)?;
-    let types = match reduction {
-        None => ANY,
-        Some(Reduction::Mean) => NUMERIC,
-        Some(_) => NATIVE,
-    };
+    let types = if reduction.is_some() { NATIVE } else { ANY };
     let (data, indices, updates) = (node.tensor(0, types)?, node.tensor(1, INDEX)?, node.tensor(2, types)?);
     let lowering = node.computes(move |frame| {
         frame[data].scatter(&locate(&frame[indices], frame[data].shape())?, &frame[updates], reduction)

@@ -63,6 +63,7 @@ fn unique(node: &mut Binder) -> Bound {
     node.computes(move |frame| {
         let ((x, axis), values) = (along(&frame[data], axis)?, frame[values].numbers().collect_vec());
         let (len, row) = (x.shape()[axis] as usize, shape::element_count(&x.shape()[axis + 1..])?);
+        ensure!(len <= values.len().max(1 << 24), "the empty tensor {x} has too many slices");
         let slice = |at: usize| values.chunks(row.max(1)).skip(at).step_by(len).flatten();
         let order = |&a: &usize, &b: &usize| {
             let mut pairs = slice(a).zip(slice(b)).map(|(&a, &b)| compare(a, b));

@@ -77,7 +77,8 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
 
     let delivery = |(index, datum): (usize, Datum)| {
         let target = || context.output(index, datum.shape());
-        let delivery = datum.array().and_then(|result| Delivery::new(result, program.outputs[index].1, target));
+        let delivery =
+            datum.array().and_then(|result| Delivery::new(result, program.outputs[index].1, target));
         delivery.with_context(|| program.maker_of(index))
     };
     let deliveries: Vec<_> = outputs.into_iter().enumerate().map(delivery).try_collect()?;

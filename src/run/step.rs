@@ -180,7 +180,8 @@ impl Step {
             let small = |datum: &Datum| datum.on_host().is_some_and(|tensor| tensor.size() <= Tensor::SMALL);
             let spares_read_back = |datum: &Datum| {
                 let is_there = datum.on_host().is_some() || datum.on_device().is_some_and(Array::is_on_host);
-                let fits = shape::element_count(datum.shape()).is_ok_and(|size| size <= Tensor::WORTH_A_READ_BACK);
+                let fits =
+                    shape::element_count(datum.shape()).is_ok_and(|size| size <= Tensor::WORTH_A_READ_BACK);
                 plan.feeds_host && is_there && fits && !datum.dtype().is_float()
             };
             !matches!(fetch, Fetch::Prepared(..))

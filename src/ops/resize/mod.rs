@@ -7,7 +7,7 @@ use axis::{Axis, Filter, Rounding, Tap, Transform};
 use super::pad::listed_axes;
 use super::prelude::*;
 
-const LIMITS: &str = "float64 only in nearest mode. Interpolated integers may differ by one";
+const LIMITS: &str = "float64 only in nearest mode. Interpolated integers may differ by one. Antialiased int8 keeps its negative values";
 
 pub const OPERATORS: &[Operator] =
     &[op("Resize", 10.., resize).limits(LIMITS), op("Upsample", 7.., resize).limits(LIMITS)];
