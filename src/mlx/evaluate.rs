@@ -27,7 +27,7 @@ fn begin(arrays: &[&Array]) -> Result<List> {
 /// Computes the arrays and waits. After a failure MLX reports them as done, so discard them.
 pub fn eval(arrays: &[&Array]) -> Result<()> {
     let list = begin(arrays)?;
-    call!(mlx_eval(list.0))
+    tally::evaluating(|| call!(mlx_eval(list.0)))
 }
 
 /// Stands for an evaluation in flight without holding any of its buffers.
@@ -39,13 +39,13 @@ pub fn eval_async(arrays: &[&Array]) -> Result<Ticket> {
     let scalar = Array::scalar(DType::Bool, false)?;
     let ticket = view!(mlx_copy(scalar.raw()))?;
     let list = begin(&[arrays, &[&ticket]].concat())?;
-    call!(mlx_async_eval(list.0))?;
+    tally::evaluating(|| call!(mlx_async_eval(list.0)))?;
     Ok(Ticket(ticket))
 }
 
 impl Ticket {
     pub fn wait(self) -> Result<()> {
-        call!(mlx_array_eval(self.0.raw()))
+        tally::evaluating(|| call!(mlx_array_eval(self.0.raw())))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 /// A running total for the whole process.
 pub struct Counter(AtomicU64);
@@ -14,6 +15,8 @@ pub static EVALUATIONS: Counter = Counter::new();
 pub static READ_BACKS: Counter = Counter::new();
 /// Bytes copied between the caller's memory and MLX's.
 pub static COPIED_BYTES: Counter = Counter::new();
+/// Time spent binding inputs and building graphs, but not evaluating them.
+pub static BUILD_NANOSECONDS: Counter = Counter::new();
 
 /// Every counter, by its public name. New ones go at the end.
 pub static COUNTERS: &[(&CStr, &Counter)] = &[
@@ -21,6 +24,7 @@ pub static COUNTERS: &[(&CStr, &Counter)] = &[
     (c"evaluations", &EVALUATIONS),
     (c"read_backs", &READ_BACKS),
     (c"copied_bytes", &COPIED_BYTES),
+    (c"build_nanoseconds", &BUILD_NANOSECONDS),
 ];
 
 /// What the kernels built since [`take_built`] will allocate.
@@ -33,6 +37,7 @@ pub struct Built {
 thread_local! {
     static PAUSED: Cell<bool> = const { Cell::new(false) };
     static BUILT: Cell<Built> = Cell::default();
+    static EVALUATING: Cell<Duration> = Cell::default();
 }
 
 impl Counter {
@@ -85,5 +90,29 @@ pub(super) fn unallocated<R>(work: impl FnOnce() -> R) -> R {
     let before = BUILT.get();
     let result = work();
     BUILT.set(before);
+    result
+}
+
+/// Adds its lifetime to [`BUILD_NANOSECONDS`], less the evaluations within it.
+pub struct BuildClock(Instant);
+
+impl BuildClock {
+    pub fn start() -> Self {
+        EVALUATING.take();
+        Self(Instant::now())
+    }
+}
+
+impl Drop for BuildClock {
+    fn drop(&mut self) {
+        BUILD_NANOSECONDS.add(self.0.elapsed().saturating_sub(EVALUATING.take()).as_nanos() as usize);
+    }
+}
+
+/// Stops the [`BuildClock`] for `work`.
+pub(super) fn evaluating<R>(work: impl FnOnce() -> R) -> R {
+    let start = Instant::now();
+    let result = work();
+    EVALUATING.set(EVALUATING.get() + start.elapsed());
     result
 }

@@ -5,7 +5,7 @@ use super::activation::SoftmaxAxes;
 use super::arithmetic::unary;
 use super::norm::layer_norm;
 use super::prelude::*;
-use crate::mlx::{Mask, fused};
+use crate::mlx::{Mask, formula, fused};
 
 pub const DOMAIN: &str = "ort_mlx";
 
@@ -13,6 +13,7 @@ pub const OPERATORS: &[Operator] = &[
     op("Normalize", 1.., normalize).domain(DOMAIN),
     op("Linear", 1.., linear).domain(DOMAIN),
     op("Attend", 1.., attend).domain(DOMAIN),
+    op("GatedSilu", 1.., gated_silu).domain(DOMAIN),
     op("FiniteMask", 1.., |node| unary(node, FLOAT, finite_mask)).domain(DOMAIN),
 ];
 
@@ -26,6 +27,15 @@ fn normalize(node: &mut Binder) -> Bound {
 fn linear(node: &mut Binder) -> Bound {
     let (x, weights, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
     node.computes(move |frame| frame[x].matmul_add(&frame[weights], &frame[bias], 1.0, 1.0))
+}
+
+/// SwiGLU, but with operands that broadcast.
+fn gated_silu(node: &mut Binder) -> Bound {
+    let (gate, value) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?);
+    node.computes(move |frame| {
+        let (gate, value) = (&frame[gate], &frame[value]);
+        formula!(|gate, value| gate.sigmoid()?.mul(gate)?.mul(value))
+    })
 }
 
 /// `softmax(queries @ transposed_keys * scale + mask) @ values`. Its version is the Softmax's.

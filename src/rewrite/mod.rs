@@ -4,10 +4,12 @@
 //! is dropped if they do not bind, so it never changes what is supported.
 
 mod attention;
+mod block_matmul;
 mod gelu;
 mod layer_norm;
 mod linear;
 mod matcher;
+mod silu;
 
 use std::sync::Arc;
 
@@ -26,6 +28,9 @@ const PATTERNS: &[(Option<&str>, Pattern)] = &[
     (None, layer_norm::bias),
     (Some("gelu"), gelu::erf_form),
     (Some("attention"), attention::scaled_dot_product),
+    (Some("silu"), silu::swish),
+    (None, silu::gated),
+    (Some("quantized product"), block_matmul::dequantized_weights),
     (Some("linear"), linear::matmul_with_bias),
 ];
 

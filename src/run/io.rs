@@ -52,6 +52,7 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
     // Declared first and so dropped last: after `loans` has waited for the device, also on errors.
     let mut pins = HashMap::new();
     let loans = Loans::default();
+    let clock = tally::BuildClock::start();
     tally::take_built();
 
     let lent = lend(program, context, &loans)?;
@@ -82,6 +83,7 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
         delivery.with_context(|| program.maker_of(index))
     };
     let deliveries: Vec<_> = outputs.into_iter().enumerate().map(delivery).try_collect()?;
+    drop(clock);
     pacer.into_inner().finish(deliveries.iter().flat_map(Delivery::arrays).collect())?;
     Delivery::complete(deliveries)
 }

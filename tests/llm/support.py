@@ -45,7 +45,9 @@ def behind_casts(model, dtype):
     return model
 
 
-def check_as(device, dtype, op, inputs, *, weights=(), reference=None, defined=None, slack=1, constant=(), **node):
+def check_as(
+    device, dtype, op, inputs, *, weights=(), reference=None, defined=None, slack=1, constant=(), **node
+):
     """Checks a node whose float32 inputs are rounded to `dtype`, with `weights` given and then constant.
 
     The answer is that of `reference` in float64, or else the CPU provider's in float32, on the same

@@ -31,7 +31,10 @@ def with_extra(inputs, extra):
         ({6: i64([5, 2])}, {"is_causal": 1}),
         ({6: i64([0, 4])}, {}),
         *(
-            ({3: KEPT[..., :4]}, {"softcap": 2.0, "is_causal": 1, "outputs": 4, "qk_matmul_output_mode": mode})
+            (
+                {3: KEPT[..., :4]},
+                {"softcap": 2.0, "is_causal": 1, "outputs": 4, "qk_matmul_output_mode": mode},
+            )
             for mode in (1, 2, 3)
         ),
     ],
@@ -104,7 +107,13 @@ def test_multi_head_attention(device, dtype, form, mask):
     past = {6: rand(2, 2, 4, 8), 7: rand(2, 2, 4, 8, seed=1)}
     keys, k, v, extra, attributes = {
         "cross": (5, rand(2, 5, 16), rand(2, 5, 8), {3: rand(40), 5: rand(2, 1, 3, 5)}, {"scale": 0.25}),
-        "causal past": (7, rand(2, 3, 16, seed=1), rand(2, 3, 16, seed=2), past, {"unidirectional": 1, "outputs": 3}),
+        "causal past": (
+            7,
+            rand(2, 3, 16, seed=1),
+            rand(2, 3, 16, seed=2),
+            past,
+            {"unidirectional": 1, "outputs": 3},
+        ),
         "by head": (5, rand(2, 2, 5, 8), rand(2, 2, 5, 8, seed=1), {3: rand(48)}, {}),
         "scores": (7, rand(2, 3, 16, seed=1), rand(2, 3, 16, seed=2), past, {"outputs": 4}),
     }[form]
@@ -121,7 +130,12 @@ def test_multi_head_attention_unpacks(device, dtype):
     together, apart = [rand(2, 3, 2, 3, 8)], [rand(2, 3, 16), rand(2, 5, 2, 2, 8)]
     check_as(device, dtype, "MultiHeadAttention", together, reference=lambda x: [attend(*members(x))], **node)
     check_as(
-        device, dtype, "MultiHeadAttention", apart, reference=lambda q, x: [attend(by_head(q, 2), *members(x))], **node
+        device,
+        dtype,
+        "MultiHeadAttention",
+        apart,
+        reference=lambda q, x: [attend(by_head(q, 2), *members(x))],
+        **node,
     )
 
 
@@ -133,7 +147,9 @@ def test_multi_head_attention_with_a_fixed_cache(device, dtype):
 
     cache = {6: rand(2, 2, 9, 8), 7: rand(2, 2, 9, 8, seed=1), 8: i32([4])}
     inputs = with_extra([rand(2, 1, 16, seed=seed) for seed in range(3)], cache)
-    check_as(device, dtype, "MultiHeadAttention", inputs, reference=reference, domain=MS, num_heads=2, outputs=3)
+    check_as(
+        device, dtype, "MultiHeadAttention", inputs, reference=reference, domain=MS, num_heads=2, outputs=3
+    )
 
 
 def test_a_mask_of_another_length_is_an_error(device):
@@ -153,7 +169,11 @@ def test_tensor_scatter(device, dtype, positions, mode):
 
 @pytest.mark.parametrize("length", [0, 2, 6])
 def test_tensor_scatter_takes_integers_and_any_axis(device, length):
-    inputs = [rand(2, 6, 3, 2, dtype=np.int64) << 40, rand(2, length, 3, 2, dtype=np.int64), i64([0, 6 - length])]
+    inputs = [
+        rand(2, 6, 3, 2, dtype=np.int64) << 40,
+        rand(2, length, 3, 2, dtype=np.int64),
+        i64([0, 6 - length]),
+    ]
     check_op(device, "TensorScatter", inputs, opset=24, axis=1)
 
 

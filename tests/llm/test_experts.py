@@ -22,7 +22,10 @@ def routed(*tokens):
 
 
 def dense(outputs, inputs, seed=0):
-    return [rand(EXPERTS, outputs, inputs, seed=seed) / np.float32(inputs**0.5), rand(EXPERTS, outputs, seed=seed) / 4]
+    return [
+        rand(EXPERTS, outputs, inputs, seed=seed) / np.float32(inputs**0.5),
+        rand(EXPERTS, outputs, seed=seed) / 4,
+    ]
 
 
 @each_float
@@ -97,7 +100,9 @@ def test_quantized_moe(device, dtype, bits, block, zero_points, tokens, form):
     inputs = [*routed(tokens), *first, *second, None, None, None]
     inputs += [first_zeros, second_zeros, None] if zero_points else [None] * 3
     inputs += [np.abs(rand(tokens, EXPERTS))] if "shares" in form else []
-    node = {**FORMS["swiglu"], "domain": MS, "expert_weight_bits": bits} | ({"block_size": block} if block else {})
+    node = {**FORMS["swiglu"], "domain": MS, "expert_weight_bits": bits} | (
+        {"block_size": block} if block else {}
+    )
     node["normalize_routing_weights"] = int("unnormalized" not in form)
     check_as(device, dtype, "QMoE", inputs, weights=range(2, 13), constant=[] if block else [2, 5], **node)
 

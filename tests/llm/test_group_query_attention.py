@@ -10,7 +10,9 @@ OP, HEADS, KEY_HEADS = "GroupQueryAttention", 4, 2
 def case(length, totals, held, *, size=16, packed=False, pairs=0, extra=None, **attributes):
     """`length` new tokens bring each sequence to its total, in a cache with `held` rows."""
     batch = len(totals)
-    parts = [rand(batch, length, heads * size, seed=i) for i, heads in enumerate([HEADS, KEY_HEADS, KEY_HEADS])]
+    parts = [
+        rand(batch, length, heads * size, seed=i) for i, heads in enumerate([HEADS, KEY_HEADS, KEY_HEADS])
+    ]
     inputs = [np.concatenate(parts, -1), None, None] if packed else parts
     inputs += [None if held is None else rand(batch, KEY_HEADS, held, size, seed=seed) for seed in (3, 4)]
     inputs += [i32(totals) - 1, i32(max(*totals, length)), *(tables(40, pairs) if pairs else [None, None])]

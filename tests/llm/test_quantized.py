@@ -28,7 +28,9 @@ def n_bits(bits, block, k, n=12, rows=(2, 3), zero_points=None, bias=False, g_id
         return [x @ weights.T + (0 if bias is None else bias)]
 
     # ONNX Runtime wants to know the bias's shape.
-    node = {"domain": MS, "K": k, "N": n, "bits": bits, "block_size": block} | ({"constant": [5]} if bias else {})
+    node = {"domain": MS, "K": k, "N": n, "bits": bits, "block_size": block} | (
+        {"constant": [5]} if bias else {}
+    )
     return inputs, node, reference
 
 
@@ -76,7 +78,9 @@ def test_a_projection_may_be_left_out(device):
 def test_long_half_precision_sums_do_not_stall(device):
     inputs, node, _ = n_bits(4, 32, 8192, n=1, rows=(1,))
     inputs[:3] = np.ones((1, 8192), np.float32), np.full_like(inputs[1], 0x99), np.ones((1, 256), np.float32)
-    check_as(device, np.float16, "MatMulNBits", inputs, weights=[1, 2], reference=lambda *_: [[[8192]]], **node)
+    check_as(
+        device, np.float16, "MatMulNBits", inputs, weights=[1, 2], reference=lambda *_: [[[8192]]], **node
+    )
 
 
 def test_bad_operands_are_errors(device):

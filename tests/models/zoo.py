@@ -12,7 +12,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 CACHE = Path(os.environ.get("ORT_MLX_MODEL_CACHE") or Path.home() / ".cache/ort-mlx")
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -130,6 +130,18 @@ def whisper():
 
 def smollm2_optimum():
     return optimum(SMOLLM2, "text-generation-with-past") / "model.onnx"
+
+
+def smollm2_genai(precision):
+    """The folder that onnxruntime-genai's builder makes, for `int4` or `fp32`."""
+
+    def build(folder):
+        source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        command = ["-m", "onnxruntime_genai.models.builder", "-i", source, "-o", folder, "-p", precision]
+        options = ["-e", "cpu", "-c", folder / "scratch", "--extra_options", "hf_token=false"]
+        subprocess.run([tools("genai"), *command, *options], check=True)
+
+    return cached(f"genai-smollm2-{precision}", build)
 
 
 def t5():

@@ -1,0 +1,41 @@
+//! `x @ DequantizeLinear(weights)` with blocks along the summed axis, which MLX multiplies as they are.
+
+use super::Matcher;
+use crate::ir::{Attribute, Node, ValueId};
+
+fn int(node: &Node, name: &str, default: i64) -> i64 {
+    if let Some(&Attribute::Int(value)) = node.attribute(name) { value } else { default }
+}
+
+/// The two factors, the axis of the second that is summed over, and any bias.
+fn product(node: &Node) -> Option<([ValueId; 2], i64, Option<ValueId>)> {
+    if let Some(factors) = node.operands("MatMul") {
+        return Some((factors, 0, None));
+    }
+    let is_one = |name| matches!(node.attribute(name), None | Some(Attribute::Float(1.0)));
+    (node.is_standard("Gemm") && is_one("alpha") && is_one("beta") && int(node, "transA", 0) == 0)
+        .then_some(())?;
+    let summed = i64::from(int(node, "transB", 0) != 0);
+    Some(([node.inputs[0]?, node.inputs[1]?], summed, node.inputs.get(2).copied().flatten()))
+}
+
+pub fn dequantized_weights(graph: &Matcher, last: &Node) -> Option<Node> {
+    let ([x, weights], mut summed, bias) = product(last)?;
+    let mut source = graph.producer(weights)?;
+    if let Some([transposed]) = source.operands("Transpose") {
+        let swaps = !matches!(source.attribute("perm"), Some(Attribute::Ints(order)) if *order != [1, 0]);
+        (source, summed) = (graph.producer(transposed).filter(|_| swaps)?, 1 - summed);
+    }
+    (source.is_standard("DequantizeLinear") && [summed, summed - 2].contains(&int(source, "axis", 1))).then(
+        || {
+            let inputs =
+                [Some(x), source.inputs[0], source.inputs[1], source.inputs.get(2).copied().flatten(), bias];
+            let attributes = [("axis", summed), ("block_size", int(source, "block_size", 0))];
+            Node::rewritten(
+                "BlockMatMul",
+                &inputs,
+                attributes.map(|(name, value)| (name, Attribute::Int(value))),
+            )
+        },
+    )
+}
