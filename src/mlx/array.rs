@@ -1,5 +1,6 @@
 //! A lazy MLX array, and the macros that every other file here builds them with.
 
+use std::cell::OnceCell;
 use std::ffi::c_int;
 use std::fmt;
 use std::rc::Rc;
@@ -59,6 +60,8 @@ pub(super) struct Lineage {
     pub host_bytes: Option<*const u8>,
     /// An integer array from the host that has all our elements, so guards can check them there.
     pub drawn_from: Option<Array>,
+    /// The least and greatest integer in `host_bytes`, so that a constant is read only once.
+    pub extremes: OnceCell<Option<(i128, i128)>>,
     /// An array and the order of its axes that gives this one.
     pub transpose_of: Option<(Array, Shape)>,
     /// How updates reach the caller's buffer, if this is a cache that lives there.

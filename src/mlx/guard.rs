@@ -5,8 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 
 use super::{Array, Device, Reduction};
+use crate::ir::Number;
 
 /// A failure that shows only once the graph is evaluated. The graph itself stays harmless.
 pub struct Check {
@@ -59,11 +61,22 @@ impl Array {
         source.host_numbers().is_some_and(|mut numbers| numbers.all(|number| test(number.to_int())))
     }
 
+    /// Bounds on the integer elements, if the host can tell without evaluating.
+    fn known_extremes(&self) -> Option<(i128, i128)> {
+        let source = self.lineage().drawn_from.as_ref().unwrap_or(self);
+        *source
+            .lineage()
+            .extremes
+            .get_or_init(|| source.host_numbers()?.map(Number::to_int).minmax().into_option())
+    }
+
     /// Integers that are safe to use as `what`: any outside `range` fails the run.
     pub fn within(&self, range: RangeInclusive<i64>, what: &str) -> Result<Self> {
         let (low, high) = (i128::from(*range.start()), i128::from(*range.end()));
         let allowed = |value| (low..=high).contains(&value);
-        if self.size() == 0 || self.is_known_to(allowed) {
+        if self.size() == 0
+            || self.known_extremes().is_some_and(|(least, most)| allowed(least) && allowed(most))
+        {
             return Ok(self.clone());
         }
         let mut known = self.host_numbers().into_iter().flatten().map(|number| number.to_int());

@@ -67,6 +67,8 @@ fn grid_sample(node: &mut Binder) -> Bound {
         } else {
             unit.add(1)?.mul(len)?.sub(1)?.mul(0.5)?
         };
+        // Like the CPU provider, read at the first edge for NaN and for what no integer holds.
+        let x = x.keep_where(&x.abs()?.less(i64::MAX)?, if corners { 0.0 } else { -0.5 })?;
         let Taps { at, weights } = match mode {
             Mode::Nearest => Taps { at: x.round()?.unsqueeze(0)?, weights: None },
             Mode::Linear => linear_taps(&x)?,

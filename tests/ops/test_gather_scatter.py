@@ -89,7 +89,9 @@ def test_one_constant_index_is_a_view(device):
     with counting() as moved:
         assert_close(session.run(None, feed), [feed["in0"][None, 3:]])
     assert moved["kernels"] == 0
-    check_rejects(device, "Gather", [rand(4, 300), i64(3)], [rand(3, 300), i64(3)], "index 3 is outside", constant=[1])
+    check_rejects(
+        device, "Gather", [rand(4, 300), i64(3)], [rand(3, 300), i64(3)], "index 3 is outside", constant=[1]
+    )
 
 
 def test_empty_tuples_address_the_whole_tensor(device):
@@ -117,7 +119,8 @@ def test_half_precision_counts_do_not_stall(device):
 
 def test_a_scatter_leaves_its_operand_alone(device):
     model = parse(
-        """g (float[4, 2] x, int64[1, 1] at, float[1, 2] row) => (float[4, 2] y, float[4, 2] z, float[4, 2] w) {
+        """g (float[4, 2] x, int64[1, 1] at, float[1, 2] row)
+            => (float[4, 2] y, float[4, 2] z, float[4, 2] w) {
             twice = Add(x, x)
             y = ScatterND(x, at, row)
             changed = ScatterND(twice, at, row)

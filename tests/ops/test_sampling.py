@@ -53,11 +53,23 @@ def test_grid_sample_edge_cases(device):
     check_op(
         device, "GridSample", [rand(1, 2, 3, 3), rand(1, 2, 2, 2)], domain="com.microsoft", mode="bilinear"
     )
-    # Outside is zero even beside an infinity, and a wild coordinate reads no stray memory.
-    x, grid = np.full((1, 1, 2, 2), np.inf, np.float32), f32([[[[5, 0], [1e30, -1e30]]]])
+    # Outside is zero even beside an infinity.
+    x, grid = np.full((1, 1, 2, 2), np.inf, np.float32), f32([[[[5, 0], [1e9, -1e9]]]])
     check_op(device, "GridSample", [x, grid], want=[f32([[[[0, 0]]]])])
-    x, grid = i64([[[[2**60 + 1, 3]]]]), f32([[[[-1, 0], [np.nan, 0], [0, -np.inf]]]])
-    check_op(device, "GridSample", [x, grid], mode="nearest", want=[i64([[[[2**60 + 1, 0, 0]]]])])
+    x, grid = i64([[[[2**60 + 1, 3]]]]), f32([[[[-0.5, 0], [2, 0]]]])
+    check_op(device, "GridSample", [x, grid], mode="nearest", want=[i64([[[[2**60 + 1, 0]]]])])
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_coordinates_that_are_not_finite(device, padding, corners):
+    grid = f32([[[[np.nan, 0], [np.inf, 0.3], [0.5, -np.inf], [1e30, np.nan]]]])
+    check_op(device, "GridSample", [rand(1, 2, 3, 4), grid], padding_mode=padding, align_corners=corners)
+
+
+def test_a_large_result_is_gathered_in_parts(device):
+    inputs = [rand(1, 512, 4, 4), regions(12, 0), np.zeros(12, np.int64)]
+    check_op(device, "RoiAlign", inputs, output_height=7, output_width=7, sampling_ratio=4, constant=[])
 
 
 @pytest.mark.parametrize("corners", [0, 1])
