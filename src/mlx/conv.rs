@@ -24,6 +24,10 @@ impl Window {
         (self.size - 1) * self.dilation + 1
     }
 
+    fn has_gaps(&self) -> bool {
+        self.size > 1 && self.dilation > 1
+    }
+
     /// How many windows fit on an axis of size `dim`.
     pub fn count(&self, dim: i64) -> Result<i64> {
         narrow_all(&[self.size, self.stride, self.dilation, self.before, self.after])?;
@@ -51,7 +55,7 @@ impl Array {
         self.pad(&[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect_vec(), fill)
     }
 
-    /// A view `[batch, positions..., window..., channels]`, with `fill` in the padding.
+    /// `[batch, positions..., window..., channels]`, with `fill` in the padding: a view, unless dilated.
     pub fn windows(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
         let counts = self.window_counts(windows)?;
         let padded = self.padded_for(windows, fill)?;
@@ -68,7 +72,9 @@ impl Array {
         }
         dims.push(self.dim(-1)?);
         strides.push(1);
-        padded.strided(&dims, &strides)
+        let view = padded.strided(&dims, &strides)?;
+        // MLX's reductions write past their result when dilated windows interleave in memory.
+        if windows.iter().any(Window::has_gaps) { view.contiguous()?.launched() } else { Ok(view) }
     }
 
     /// The shape that [`Self::conv`] gives, if its operands fit.

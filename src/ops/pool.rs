@@ -5,15 +5,15 @@ use super::window::{Geometry, channels_first, channels_last, spatial_axes};
 use crate::mlx::Window;
 
 pub const OPERATORS: &[Operator] = &[
-    op("MaxPool", 1.., max_pool),
-    op("AveragePool", 1.., average_pool),
+    op("MaxPool", 1.., max_pool).limits(SAME_PADDING),
+    op("AveragePool", 1.., average_pool).limits(SAME_PADDING),
     op("LpPool", 2.., |node| {
-        let (x, pool, p) = (node.tensor(0, FLOAT)?, Pool::new(node)?, norm_order(node)?);
-        node.computes(move |frame| {
-            let windows = pool.windows(&frame[x])?;
-            lp_norm(&frame[x], p, |powers| pooled(powers, &windows, Reduction::Sum))
+        let p = norm_order(node)?;
+        pool(node, FLOAT, move |x, _, windows| {
+            Ok(vec![lp_norm(x, p, |powers| pooled(powers, windows, Reduction::Sum))?])
         })
-    }),
+    })
+    .limits(SAME_PADDING),
     op("GlobalAveragePool", 1.., |node| global_pool(node, Reduction::Mean)),
     op("GlobalMaxPool", 1.., |node| global_pool(node, Reduction::Max)),
     op("GlobalLpPool", 2.., |node| {
@@ -23,6 +23,8 @@ pub const OPERATORS: &[Operator] = &[
         })
     }),
 ];
+
+const SAME_PADDING: &str = "As on the CPU provider, `SAME_UPPER` and `SAME_LOWER` pad as if without dilations";
 
 fn global_pool(node: &mut Binder, reduction: Reduction) -> Bound {
     let x = node.tensor(0, FLOAT)?;
@@ -45,36 +47,36 @@ pub fn lp_norm(x: &Array, p: i64, sum: impl Fn(&Array) -> Result<Array>) -> Resu
     }
 }
 
-struct Pool {
-    geometry: Geometry,
-    kernel: Vec<i64>,
-    rounds_up: bool,
-}
-
-impl Pool {
-    fn new(node: &mut Binder) -> Result<Self> {
-        let geometry = Geometry::new(node)?;
-        let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
-        Ok(Self { geometry, kernel, rounds_up: node.attr_or("ceil_mode", false)? })
-    }
-
-    /// The windows, padded further where a last, partial one counts. The first one does even without
-    /// `ceil_mode`, if it overhangs by less than a stride.
-    fn windows(&self, x: &Array) -> Result<Vec<Window>> {
-        let mut windows = self.geometry.windows(x, &self.kernel)?;
-        for (window, &dim) in windows.iter_mut().zip(&x.shape()[2..]) {
-            let room = dim + window.before + window.after - window.extent();
+/// Binds a sliding pool. `build` gets the windows as declared, and then padded further where a last,
+/// partial one counts. The first one does even without `ceil_mode`, if it overhangs by under a stride.
+fn pool(
+    node: &mut Binder,
+    types: Types,
+    build: impl Fn(&Array, &[Window], &[Window]) -> Result<Vec<Array>> + 'static,
+) -> Bound {
+    let (x, geometry) = (node.tensor(0, types)?, Geometry::new(node)?);
+    let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
+    let (rounds_up, outputs) = (node.attr_or("ceil_mode", false)?, node.output_count());
+    node.computes(move |frame| {
+        let x = &frame[x];
+        let declared = geometry.padded_by(x, &kernel, |window| window.size)?;
+        let (mut windows, mut dims) = (declared.clone(), Shape::from_slice(x.shape()));
+        for (window, dim) in windows.iter_mut().zip(&mut dims[2..]) {
+            let room = *dim + window.before + window.after - window.extent();
             let mut last = room / window.stride;
-            if self.rounds_up {
+            if rounds_up {
                 last += i64::from(room % window.stride > 0);
-                last -= i64::from(last * window.stride >= dim + window.before);
+                last -= i64::from(last * window.stride >= *dim + window.before);
             }
-            if last >= 0 {
-                window.after = (last * window.stride + window.extent() - dim - window.before).max(0);
-            }
+            ensure!(last >= -1, "a window of {} does not fit an axis of {dim}", window.extent());
+            window.after = (last * window.stride + window.extent() - *dim - window.before).max(0);
+            *dim = last + 1;
         }
-        Ok(windows)
-    }
+        if dims.contains(&0) {
+            return Ok(vec![Array::full(&dims, x.dtype(), 0)?; outputs]);
+        }
+        build(x, &declared, &windows)
+    })
 }
 
 /// The axes of [`Array::windows`] that lie within one window.
@@ -88,14 +90,13 @@ fn pooled(x: &Array, windows: &[Window], reduction: Reduction) -> Result<Array> 
 }
 
 fn average_pool(node: &mut Binder) -> Bound {
-    let (x, pool) = (node.tensor(0, FLOAT)?, Pool::new(node)?);
     let counts_padding = node.attr_or("count_include_pad", false)?;
-    node.computes(move |frame| {
-        let x = frame[x].widen()?;
-        let sums = pooled(&x, &pool.windows(&x)?, Reduction::Sum)?;
+    pool(node, FLOAT, move |x, declared, windows| {
+        let x = x.widen()?;
+        let sums = pooled(&x, windows, Reduction::Sum)?;
         let (mut common, mut divisors) = (1.0, Vec::new());
         // Padding as declared may count, but never what `ceil_mode` adds to it.
-        for (axis, window) in (2..).zip(pool.geometry.windows(&x, &pool.kernel)?) {
+        for (axis, window) in (2..).zip(declared) {
             let (before, after) = if counts_padding { (window.before, window.after) } else { (0, 0) };
             let (low, high) = (-before, x.shape()[axis] + after);
             let count = |position: i64| {
@@ -115,23 +116,20 @@ fn average_pool(node: &mut Binder) -> Bound {
         if common != 1.0 || divisors.is_empty() {
             divisors.push(Array::scalar(x.dtype(), common)?);
         }
-        sums.div(divisors[1..].iter().try_fold(divisors[0].clone(), |all, one| all.mul(one))?)
+        Ok(vec![sums.div(divisors[1..].iter().try_fold(divisors[0].clone(), |all, one| all.mul(one))?)?])
     })
 }
 
 fn max_pool(node: &mut Binder) -> Bound {
-    let (x, pool) = (node.tensor(0, NUMERIC)?, Pool::new(node)?);
     let (column_major, wants_indices) = (node.attr_or("storage_order", false)?, node.wants_output(1));
-    node.computes(move |frame| {
-        let x = &frame[x];
-        let windows = pool.windows(x)?;
-        let mut results = vec![pooled(x, &windows, Reduction::Max)?];
+    pool(node, NUMERIC, move |x, _, windows| {
+        let mut results = vec![pooled(x, windows, Reduction::Max)?];
         if wants_indices {
-            let (spatial, within) = (&x.shape()[2..], within(&windows));
-            let values = channels_last(x)?.windows(&windows, x.dtype().extremes().0)?;
+            let (spatial, within) = (&x.shape()[2..], within(windows));
+            let values = channels_last(x)?.windows(windows, x.dtype().extremes().0)?;
             let (area, planes) = (shape::element_count(spatial)? as i64, x.dim(0)? * x.dim(1)?);
             let places = Array::iota(area, DType::I64)?;
-            let candidates = places.reshape(&[&[1], spatial, &[1]].concat())?.windows(&windows, area - 1)?;
+            let candidates = places.reshape(&[&[1], spatial, &[1]].concat())?.windows(windows, area - 1)?;
             let is_best = values.less(values.reduce(Reduction::Max, &within, true)?)?.not()?;
             let mut best =
                 candidates.keep_where(&is_best, area - 1)?.reduce(Reduction::Min, &within, false)?;

@@ -74,10 +74,15 @@ impl Geometry {
 
     /// The windows over a channels-first input.
     pub fn windows(&self, input: &Array, kernel: &[i64]) -> Result<Vec<Window>> {
+        self.padded_by(input, kernel, Window::extent)
+    }
+
+    /// [`Self::windows`], where `auto_pad` takes each to be `width` wide.
+    pub fn padded_by(&self, input: &Array, kernel: &[i64], width: fn(&Window) -> i64) -> Result<Vec<Window>> {
         ensure!(input.rank() == kernel.len() + 2, "a kernel of {kernel:?} does not fit {input}");
         let mut windows = self.as_given(kernel)?;
         for (window, &dim) in windows.iter_mut().zip(&input.shape()[2..]) {
-            let total = ((dim - 1).div_euclid(window.stride) * window.stride + window.extent() - dim).max(0);
+            let total = ((dim - 1).div_euclid(window.stride) * window.stride + width(window) - dim).max(0);
             (window.before, window.after) = match self.auto_pad {
                 AutoPad::Explicit => continue,
                 AutoPad::Valid => (0, 0),
