@@ -123,10 +123,17 @@ impl Array {
             return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
         }
 
+        let unpadded =
+            || windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
         // Metal's kernels for unit strides take the padding after an axis to be that before it.
         if !on_cpu && windows.iter().any(|window| window.stride == 1 && window.before != window.after) {
-            let bare = windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
-            return self.padded_for(windows, 0)?.conv(weights, &bare, groups);
+            return self.padded_for(windows, 0)?.conv(weights, &unpadded(), groups);
+        }
+        // The CPU's direct kernels write past their result if more windows could start in the padding
+        // than there are in all.
+        let overruns = |(window, count): (&Window, &i64)| window.before > count * window.stride;
+        if Device::current().evaluates_on_cpu() && windows.iter().zip(&dims[1..]).any(overruns) {
+            return tally::uncounted(|| self.padded_for(windows, 0))?.conv(weights, &unpadded(), groups);
         }
         if Device::current().evaluates_on_cpu() {
             // The CPU kernel lays out every patch as float32.

@@ -8,6 +8,7 @@ mod control_flow;
 mod conv;
 mod determinant;
 mod einsum;
+mod deform_conv;
 mod embedding;
 mod encoders;
 mod features;
@@ -41,6 +42,7 @@ mod slice;
 mod suppress;
 mod svm;
 mod transcendental;
+mod unroll;
 mod window;
 
 use std::collections::HashMap;
@@ -62,6 +64,7 @@ const FAMILIES: &[&[Operator]] = &[
     conv::OPERATORS,
     determinant::OPERATORS,
     einsum::OPERATORS,
+    deform_conv::OPERATORS,
     embedding::OPERATORS,
     encoders::OPERATORS,
     features::OPERATORS,

@@ -21,6 +21,7 @@ pub enum Activation {
 
 impl Activation {
     /// `parameter(0)` and `parameter(1)` are asked for alpha and beta, if the function has them.
+    /// The defaults are the CPU provider's.
     pub fn new(name: &str, mut parameter: impl FnMut(usize) -> Option<f32>) -> Result<Self> {
         let mut given = |index, default| parameter(index).unwrap_or(default);
         Ok(match &*name.to_ascii_lowercase() {
@@ -30,10 +31,10 @@ impl Activation {
             "softsign" => Self::Softsign,
             "softplus" => Self::Softplus,
             "leakyrelu" => Self::LeakyRelu(given(0, 0.01)),
-            "thresholdedrelu" => Self::ThresholdedRelu(given(0, 1.0)),
+            "thresholdedrelu" => Self::ThresholdedRelu(given(0, 0.0)),
             "elu" => Self::Elu(given(0, 1.0)),
-            "affine" => Self::Affine(given(0, 1.0), given(1, 0.0)),
-            "scaledtanh" => Self::ScaledTanh(given(0, 1.0), given(1, 1.0)),
+            "affine" => Self::Affine(given(0, 0.0), given(1, 0.0)),
+            "scaledtanh" => Self::ScaledTanh(given(0, 0.0), given(1, 0.0)),
             "hardsigmoid" => Self::HardSigmoid(given(0, 0.2), given(1, 0.5)),
             "clip" => Self::Clip(given(0, f32::MIN), given(1, f32::MAX)),
             _ => bail!("the activation {name:?} is not supported"),

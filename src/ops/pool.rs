@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use super::window::{Geometry, channels_first, channels_last, spatial_axes};
-use crate::mlx::Window;
+use crate::mlx::{Positions, Window};
 
 pub const OPERATORS: &[Operator] = &[
     op("MaxPool", 1.., max_pool).limits(SAME_PADDING),
@@ -14,6 +14,7 @@ pub const OPERATORS: &[Operator] = &[
         })
     })
     .limits(SAME_PADDING),
+    op("MaxUnpool", 9.., max_unpool).limits("On a GPU, any one of several values with the same index wins"),
     op("GlobalAveragePool", 1.., |node| global_pool(node, Reduction::Mean)),
     op("GlobalMaxPool", 1.., |node| global_pool(node, Reduction::Max)),
     op("GlobalLpPool", 2.., |node| {
@@ -24,7 +25,8 @@ pub const OPERATORS: &[Operator] = &[
     }),
 ];
 
-const SAME_PADDING: &str = "As on the CPU provider, `SAME_UPPER` and `SAME_LOWER` pad as if without dilations";
+const SAME_PADDING: &str =
+    "`auto_pad` ignores dilations, as on the CPU provider, but never trims the input, as that can";
 
 fn global_pool(node: &mut Binder, reduction: Reduction) -> Bound {
     let x = node.tensor(0, FLOAT)?;
@@ -145,5 +147,25 @@ fn max_pool(node: &mut Binder) -> Bound {
             results.push(channels_first(&best)?.add(offsets)?);
         }
         Ok(results)
+    })
+}
+
+fn max_unpool(node: &mut Binder) -> Bound {
+    let (x, indices, wanted) = (node.tensor(0, FLOAT)?, node.tensor(1, INDEX)?, node.optional_ints(2)?);
+    let geometry = Geometry::new(node)?;
+    let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
+    node.computes(move |frame| {
+        let (x, indices) = (&frame[x], &frame[indices]);
+        ensure!(indices.shape() == x.shape(), "the indices {indices} do not have the shape of {x}");
+        let mut dims = x.shape().to_vec();
+        for (window, dim) in geometry.windows(x, &kernel)?.iter().zip(&mut dims[2..]) {
+            *dim = window.reach(*dim);
+        }
+        let dims = frame.get(wanted).unwrap_or(&dims);
+        ensure!(dims.len() == x.rank(), "output_shape {dims:?} does not have the rank of {x}");
+        let flat = [shape::element_count(dims)? as i64];
+        let positions =
+            Positions::along(&indices.within(0..=flat[0] - 1, "index")?.reshape(&[-1])?, &flat, 0)?;
+        Array::full(&flat, x.dtype(), 0)?.scatter(&positions, &x.reshape(&[-1])?, None)?.reshape(dims)
     })
 }
