@@ -149,6 +149,13 @@ def node_model(op, inputs, *, opset=21, domain="", domain_opset=1, outputs=1, co
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), arrays
 
 
+def in_float32(op, inputs, **node):
+    """The CPU provider's answer for one node with its floats as float32, in the first input's type."""
+    wide = [x.astype(np.float32) if x is not None and x.dtype.kind == "f" else x for x in inputs]
+    model, feed = node_model(op, wide, **node)
+    return [y.astype(inputs[0].dtype) for y in cpu_session(model).run(None, feed)]
+
+
 def check_op(device, op, inputs, *, want=None, tolerance=None, **node):
     """Checks one node, with its later inputs computed and then constant, against the CPU provider.
 

@@ -10,13 +10,9 @@ const CONTRIB: &str = "com.microsoft";
 
 pub const OPERATORS: &[Operator] = &[
     op("Relu", 6.., |node| unary(node, NUMERIC, |x| x.maximum(0))),
-    op("LeakyRelu", 6.., |node| {
-        with_alpha(node, 0.01, |x, alpha| formula!(|x, alpha| x.mul(alpha)?.keep_where(&x.less(0)?, x)))
-    }),
+    op("LeakyRelu", 6.., |node| with_alpha(node, 0.01, leaky_relu)),
     op("PRelu", 7.., prelu),
-    op("ThresholdedRelu", 10.., |node| {
-        with_alpha(node, 1.0, |x, alpha| formula!(|x, alpha| x.keep_where(&x.greater(alpha)?, 0)))
-    }),
+    op("ThresholdedRelu", 10.., |node| with_alpha(node, 1.0, thresholded_relu)),
     op("Shrink", 9.., shrink),
     op("Elu", 6.., |node| with_alpha(node, 1.0, |x, alpha| formula!(|x, alpha| elu(x, alpha)))),
     op("Selu", 6.., selu),
@@ -28,7 +24,7 @@ pub const OPERATORS: &[Operator] = &[
         unary(node, FLOAT, |x| formula!(|x| x.div(6)?.add(0.5)?.maximum(0)?.minimum(1)?.mul(x)))
     }),
     op("SwiGLU", 28.., swiglu),
-    op("Softsign", 1.., |node| unary(node, FLOAT, |x| formula!(|x| x.div(x.abs()?.add(1)?)))),
+    op("Softsign", 1.., |node| unary(node, FLOAT, softsign)),
     op("Softplus", 1.., |node| unary(node, FLOAT, |x| formula!(|x| softplus(x)))),
     op("Mish", 18.., |node| unary(node, FLOAT, |x| formula!(|x| softplus(x)?.tanh()?.mul(x)))),
     op("Gelu", 20.., gelu),
@@ -46,6 +42,14 @@ pub const OPERATORS: &[Operator] = &[
 fn with_alpha(node: &mut Binder, default: f32, f: fn(&Array, f32) -> Result<Array>) -> Bound {
     let alpha = node.attr_or("alpha", default)?;
     unary(node, FLOAT, move |x| f(x, alpha))
+}
+
+pub fn leaky_relu(x: &Array, alpha: f32) -> Result<Array> {
+    formula!(|x, alpha| x.mul(alpha)?.keep_where(&x.less(0)?, x))
+}
+
+pub fn thresholded_relu(x: &Array, alpha: f32) -> Result<Array> {
+    formula!(|x, alpha| x.keep_where(&x.greater(alpha)?, 0))
 }
 
 fn prelu(node: &mut Binder) -> Bound {
@@ -67,7 +71,7 @@ fn shrink(node: &mut Binder) -> Bound {
     })
 }
 
-fn elu(x: &Array, alpha: &Array) -> Result<Array> {
+pub fn elu(x: &Array, alpha: &Array) -> Result<Array> {
     x.keep_where(&x.greater(0)?, x.expm1()?.mul(alpha)?)
 }
 
@@ -82,10 +86,14 @@ fn celu(x: &Array, alpha: f32) -> Result<Array> {
 
 fn hard_sigmoid(node: &mut Binder) -> Bound {
     let (alpha, beta) = (node.attr_or("alpha", 0.2f32)?, node.attr_or("beta", 0.5f32)?);
-    unary(node, FLOAT, move |x| formula!(|x, alpha, beta| x.mul(alpha)?.add(beta)?.maximum(0)?.minimum(1)))
+    unary(node, FLOAT, move |x| clipped_line(x, alpha, beta))
 }
 
-fn swish(x: &Array, alpha: f32) -> Result<Array> {
+pub fn clipped_line(x: &Array, alpha: f32, beta: f32) -> Result<Array> {
+    formula!(|x, alpha, beta| x.mul(alpha)?.add(beta)?.maximum(0)?.minimum(1))
+}
+
+pub fn swish(x: &Array, alpha: f32) -> Result<Array> {
     formula!(|x, alpha| x.mul(alpha)?.sigmoid()?.mul(x))
 }
 
@@ -98,7 +106,11 @@ fn swiglu(node: &mut Binder) -> Bound {
     })
 }
 
-fn softplus(x: &Array) -> Result<Array> {
+pub fn softsign(x: &Array) -> Result<Array> {
+    formula!(|x| x.div(x.abs()?.add(1)?))
+}
+
+pub fn softplus(x: &Array) -> Result<Array> {
     x.abs()?.neg()?.exp()?.log1p()?.add(x.maximum(0)?)
 }
 

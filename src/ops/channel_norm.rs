@@ -1,10 +1,10 @@
 //! Normalization of images and signals by channel. The input's memory order is kept.
 
-use super::named_activation::silu;
+use super::activation::swish;
 use super::norm::moments;
 use super::prelude::*;
 use super::window::{channels_first, channels_last, spatial_axes};
-use crate::mlx::{Window, fused};
+use crate::mlx::{Window, formula};
 
 pub const OPERATORS: &[Operator] = &[
     op("BatchNormalization", 7.., batch_normalization),
@@ -58,11 +58,9 @@ impl Norm {
         gain: &Array,
         bias: &Array,
     ) -> Result<Array> {
-        let (gain, bias) = (per_channel(gain, x)?, per_channel(bias, x)?);
-        let epsilon = Array::scalar(variance.dtype(), self.epsilon)?;
-        fused([x, mean, variance, &epsilon, &gain, &bias], |x| {
-            let scale = x[2].add(&x[3])?.rsqrt()?.mul(&x[4])?;
-            x[0].widen()?.sub(&x[1])?.mul(scale)?.add(&x[5])?.cast(x[0].dtype())
+        let (gain, bias, epsilon) = (per_channel(gain, x)?, per_channel(bias, x)?, self.epsilon);
+        formula!(|x, mean, variance, epsilon, gain, bias| {
+            x.sub(mean)?.mul(variance.add(epsilon)?.rsqrt()?.mul(gain)?)?.add(bias)
         })
     }
 
@@ -115,7 +113,8 @@ fn batch_normalization(node: &mut Binder) -> Bound {
             let values = line.slice_axis(0, Span::new(row, 1))?.reshape(dims)?;
             if spatial { per_channel(&values, x) } else { Ok(values) }
         });
-        fused([x, &scale?, &shift?], |x| x[0].mul(&x[1])?.add(&x[2])?.cast(x[0].dtype()))
+        let (scale, shift) = (scale?, shift?);
+        formula!(|x, scale, shift| x.mul(scale)?.add(shift))
     })
 }
 
@@ -161,7 +160,7 @@ fn group_norm(node: &mut Binder) -> Bound {
             sum = sum.add(per_channel(bias, &sum)?)?;
         }
         let y = norm.in_groups(frame, &sum, groups)?;
-        let y = if activation == 1 { silu(&y)? } else { y };
+        let y = if activation == 1 { swish(&y, 1.0)? } else { y };
         Ok(vec![y.move_axis(1, channel_axis)?, sum.move_axis(1, channel_axis)?])
     })
 }
@@ -181,6 +180,7 @@ fn local_response(node: &mut Binder) -> Bound {
         let window = Window { size: before + after + 1, stride: 1, dilation: 1, before, after };
         let squares = x.square()?.reshape(&[-1, channels, 1])?.windows(&[window], 0)?;
         let sums = squares.reduce(Reduction::Sum, &[2], false)?.reshape(x.shape())?;
-        channels_first(&sums.mul(f64::from(alpha) / size as f64)?.add(bias)?.pow(-beta)?.mul(&x)?)
+        let (x, alpha) = (&x, alpha / size as f32);
+        channels_first(&formula!(|x, sums, alpha, bias, beta| x.div(sums.mul(alpha)?.add(bias)?.pow(beta)?))?)
     })
 }

@@ -1,6 +1,7 @@
 //! Convolutions.
 
-use super::named_activation::{Activation, silu};
+use super::activation::swish;
+use super::named_activation::Activation;
 use super::prelude::*;
 use super::window::{AutoPad, Geometry, channels_first, channels_last, sizes};
 use crate::mlx::Window;
@@ -141,7 +142,7 @@ fn causal_conv(node: &mut Binder) -> Bound {
         let y = if x.size() == 0 { channels_last(x)? } else { all.conv(weights, &[window], channels)? };
         let y = biased(&y, frame.get(bias))?;
         let present = channels_first(&all.slice_axis(1, Span::new(length, dims[2]))?)?;
-        Ok(vec![if gated { silu(&y)? } else { y }, present])
+        Ok(vec![if gated { swish(&y, 1.0)? } else { y }, present])
     })
 }
 

@@ -1,7 +1,8 @@
 //! Activations that another operator's attributes name.
 
+use super::activation::{clipped_line, elu, leaky_relu, softplus, softsign, thresholded_relu};
 use super::prelude::*;
-use crate::mlx::fused;
+use crate::mlx::formula;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Activation {
@@ -46,19 +47,15 @@ impl Activation {
             Self::Relu => x.maximum(0),
             Self::Tanh => x.tanh(),
             Self::Sigmoid => x.sigmoid(),
-            Self::Softsign => x.div(x.abs()?.add(1)?),
-            Self::Softplus => x.abs()?.neg()?.exp()?.add(1)?.log()?.add(x.maximum(0)?),
-            Self::LeakyRelu(alpha) => x.mul(alpha)?.keep_where(&x.less(0)?, x),
-            Self::ThresholdedRelu(alpha) => x.keep_where(&x.greater(alpha)?, 0),
-            Self::Elu(alpha) => x.exp()?.sub(1)?.mul(alpha)?.keep_where(&x.less(0)?, x),
-            Self::Affine(alpha, beta) => x.mul(alpha)?.add(beta),
-            Self::ScaledTanh(alpha, beta) => x.mul(beta)?.tanh()?.mul(alpha),
-            Self::HardSigmoid(alpha, beta) => x.mul(alpha)?.add(beta)?.maximum(0)?.minimum(1),
-            Self::Clip(low, high) => x.maximum(low)?.minimum(high),
+            Self::Softsign => softsign(x),
+            Self::Softplus => formula!(|x| softplus(x)),
+            Self::LeakyRelu(alpha) => leaky_relu(x, alpha),
+            Self::ThresholdedRelu(alpha) => thresholded_relu(x, alpha),
+            Self::Elu(alpha) => formula!(|x, alpha| elu(x, alpha)),
+            Self::Affine(alpha, beta) => formula!(|x, alpha, beta| x.mul(alpha)?.add(beta)),
+            Self::ScaledTanh(alpha, beta) => formula!(|x, alpha, beta| x.mul(beta)?.tanh()?.mul(alpha)),
+            Self::HardSigmoid(alpha, beta) => clipped_line(x, alpha, beta),
+            Self::Clip(low, high) => formula!(|x, low, high| x.maximum(low)?.minimum(high)),
         }
     }
-}
-
-pub fn silu(x: &Array) -> Result<Array> {
-    fused([x], |x| x[0].sigmoid()?.mul(&x[0]))
 }

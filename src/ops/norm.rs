@@ -2,17 +2,16 @@
 
 use super::pool::{lp_norm, norm_order};
 use super::prelude::*;
-use crate::mlx::fused;
+use crate::mlx::{formula, fused};
 
 pub const OPERATORS: &[Operator] = &[
     op("LayerNormalization", 1.., layer_normalization),
     op("LpNormalization", 1.., |node| {
         let (x, axis, p) = (node.tensor(0, FLOAT)?, node.attr_or("axis", -1)?, norm_order(node)?);
         node.computes(move |frame| {
-            let norm = lp_norm(&frame[x], p, |powers| powers.reduce(Reduction::Sum, &[axis], true))?;
-            fused([&frame[x], &norm], |x| {
-                x[0].widen()?.div(&x[1])?.keep_where(&x[1].not_equal(0)?, 0)?.cast(x[0].dtype())
-            })
+            let x = &frame[x];
+            let norm = lp_norm(x, p, |powers| powers.reduce(Reduction::Sum, &[axis], true))?;
+            formula!(|x, norm| x.div(norm)?.keep_where(&norm.not_equal(0)?, 0))
         })
     }),
     op("MeanVarianceNormalization", 9.., |node| {

@@ -71,6 +71,10 @@ fn pool(
                 last -= i64::from(last * window.stride >= *dim + window.before);
             }
             ensure!(last >= -1, "a window of {} does not fit an axis of {dim}", window.extent());
+            if last == 0 {
+                // However wide a lone window is, what lies past the input need not be made.
+                window.size = window.size.min((*dim + window.before - 1) / window.dilation + 1).max(1);
+            }
             window.after = (last * window.stride + window.extent() - *dim - window.before).max(0);
             *dim = last + 1;
         }

@@ -4,7 +4,7 @@ use super::named_activation::Activation::{self, Sigmoid, Tanh};
 use super::prelude::*;
 use super::quantize::quantize_dynamically;
 use super::unroll::{Layer, Run, by_direction, split};
-use crate::mlx::fused;
+use crate::mlx::{formula, fused};
 
 pub const OPERATORS: &[Operator] = &[
     op("RNN", 7.., rnn),
@@ -40,7 +40,7 @@ fn gru(node: &mut Binder) -> Bound {
     node.computes(move |frame| {
         let (run, r) = (layer.start(frame)?, &frame[weights[1]]);
         let blend = |update: &Array, new: &Array, old: &Array| {
-            Ok(vec![fused([update, new, old], |x| x[2].sub(&x[1])?.mul(&x[0])?.add(&x[1]))?])
+            Ok(vec![formula!(|old, new, update| old.sub(new)?.mul(update)?.add(new))?])
         };
         if resets_last {
             let projected = run.rows()?.matmul(&frame[weights[0]])?.add(&run.biases[0])?;
@@ -48,9 +48,10 @@ fn gru(node: &mut Binder) -> Bound {
                 let ([xz, xr, xn], [hz, hr, hn]) =
                     (split(x)?, split(&state[0].matmul(r)?.add(&run.biases[1])?)?);
                 if plain {
-                    return Ok(vec![fused([&xz, &hz, &xr, &hr, &xn, &hn, &state[0]], |x| {
-                        let new = x[2].add(&x[3])?.sigmoid()?.mul(&x[5])?.add(&x[4])?.tanh()?;
-                        x[6].sub(&new)?.mul(x[0].add(&x[1])?.sigmoid()?)?.add(&new)
+                    let old = &state[0];
+                    return Ok(vec![formula!(|old, xz, hz, xr, hr, xn, hn| {
+                        let new = xr.add(hr)?.sigmoid()?.mul(hn)?.add(xn)?.tanh()?;
+                        old.sub(&new)?.mul(xz.add(hz)?.sigmoid()?)?.add(&new)
                     })?]);
                 }
                 let new = layer.gate(1, &layer.gate(0, &xr.add(hr)?)?.mul(hn)?.add(xn)?)?;
@@ -108,10 +109,11 @@ impl Lstm {
         run.unroll(projected, |at, x, state| {
             let [input, output, forget, new] = split(&recur(at, &state[0])?.add(x)?)?;
             if plain {
-                let cell = fused([&input, &new, &forget, &state[1]], |x| {
-                    x[0].sigmoid()?.mul(x[1].tanh()?)?.add(x[2].sigmoid()?.mul(&x[3])?)
+                let old = &state[1];
+                let cell = &formula!(|old, forget, input, new| {
+                    forget.sigmoid()?.mul(old)?.add(input.sigmoid()?.mul(new.tanh()?)?)
                 })?;
-                return Ok(vec![fused([&output, &cell], |x| x[0].sigmoid()?.mul(x[1].tanh()?))?, cell]);
+                return Ok(vec![formula!(|cell, output| output.sigmoid()?.mul(cell.tanh()?))?, cell.clone()]);
             }
             let gate = |x: &Array, index: usize, cell: &Array| match &peepholes {
                 Some(peepholes) => layer.gate(0, &peepholes[index].mul(cell)?.add(x)?),

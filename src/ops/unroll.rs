@@ -186,7 +186,10 @@ impl Run<'_> {
         let all = |state: usize| join(&history[state], 1)?.reshape(&dims);
         let forward = all(0)?;
         let mut y = self.turned(&forward)?;
-        if let Some(lengths) = self.lengths.as_ref().filter(|_| steps > 0) {
+        // A row without steps ends in zeros, not in its initial state.
+        if steps == 0 {
+            last.fill(Array::full(&[directions, batch, hidden], self.x.dtype(), 0)?);
+        } else if let Some(lengths) = &self.lengths {
             y = y.keep_where(&self.times()?.less(lengths)?, 0)?;
             for (index, state) in last.iter_mut().enumerate() {
                 let states = if index == 0 { forward.clone() } else { all(index)? };
