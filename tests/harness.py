@@ -145,7 +145,9 @@ def node_model(op, inputs, *, opset=21, domain="", domain_opset=1, outputs=1, co
         [onnx.ValueInfoProto(name=name) for name in results],
         weights,
     )
-    opsets = [helper.make_opsetid("", opset)] + ([helper.make_opsetid(domain, domain_opset)] if domain else [])
+    opsets = [helper.make_opsetid("", opset)] + (
+        [helper.make_opsetid(domain, domain_opset)] if domain else []
+    )
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), arrays
 
 
