@@ -12,6 +12,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import hf_hub_download, snapshot_download
 
 CACHE = Path(os.environ.get("ORT_MLX_MODEL_CACHE") or Path.home() / ".cache/ort-mlx")
@@ -126,6 +127,19 @@ def resnet18():
 def whisper():
     """A folder with encoder_model.onnx and decoder_model_merged.onnx."""
     return optimum(WHISPER, "automatic-speech-recognition-with-past")
+
+
+def whisper_features(waveforms):
+    """Whisper's log-mel input for rows of 16 kHz samples."""
+    code = f"""
+        import sys, numpy, transformers
+        extract = transformers.WhisperFeatureExtractor.from_pretrained({str(whisper())!r})
+        rows = numpy.frombuffer(sys.stdin.buffer.read(), "float32").reshape({len(waveforms)}, -1)
+        sys.stdout.buffer.write(extract(rows, sampling_rate=16000, return_tensors="np").input_features.tobytes())
+    """
+    command = [tools(), "-c", textwrap.dedent(code)]
+    output = subprocess.run(command, input=waveforms.tobytes(), stdout=subprocess.PIPE, check=True).stdout
+    return np.frombuffer(output, np.float32).reshape(len(waveforms), 80, -1)
 
 
 def smollm2_optimum():
