@@ -28,6 +28,17 @@ fn only<T: Copy>(values: &[T], name: &str) -> Result<T> {
     Ok(values[0])
 }
 
+/// Exporters write a phase as `atan(imaginary / real)`, which is NaN for a bin that cancels exactly.
+/// Unless the length is a power of two, the CPU provider leaves rounding noise in such bins, and
+/// vocoders rely on it. The least normal number stands in for that noise.
+fn spectrum(signal: &Array, length: i64, one_sided: bool) -> Result<Array> {
+    let exact = signal.fourier(length, false, one_sided)?;
+    if length.count_ones() == 1 {
+        return Ok(exact);
+    }
+    exact.add(Array::from_tensor(&Tensor::vector(DType::F32, [0.0, f32::MIN_POSITIVE]))?)
+}
+
 fn dft(node: &mut Binder) -> Bound {
     let (x, length, axis) = (node.tensor(0, TRANSFORMED)?, node.optional_ints(1)?, node.optional_ints(2)?);
     let default_axis = if node.version() < 20 { node.attr_or("axis", 1)? } else { -2 };
@@ -39,7 +50,9 @@ fn dft(node: &mut Binder) -> Bound {
         let samples = x.shape()[axis];
         let whole = if inverse && one_sided { 2 * (samples - 1) } else { samples };
         let length = frame.get(length).map_or(Ok(whole), |length| only(length, "dft_length"))?;
-        x.move_axis(axis as i64, -2)?.fourier(length, inverse, one_sided)?.move_axis(-2, axis as i64)
+        let x = x.move_axis(axis as i64, -2)?;
+        let y = if inverse { x.fourier(length, true, one_sided) } else { spectrum(&x, length, one_sided) };
+        y?.move_axis(-2, axis as i64)
     })
 }
 
@@ -59,7 +72,7 @@ fn stft(node: &mut Binder) -> Bound {
         let frames =
             signal.widen()?.windows(&[Window { size, stride, dilation: 1, before: 0, after: 0 }], 0)?;
         let taper = taper.map(|taper| taper.unsqueeze(-1)).transpose()?;
-        frames.affine(taper.as_ref(), None)?.fourier(size, false, one_sided)
+        spectrum(&frames.affine(taper.as_ref(), None)?, size, one_sided)
     })
 }
 
