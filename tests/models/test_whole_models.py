@@ -4,6 +4,7 @@ import subprocess
 import wave
 
 import numpy as np
+import onnx
 import pytest
 from tokenizers import Tokenizer
 
@@ -17,6 +18,10 @@ SENTENCE = "The quick brown fox jumps over the lazy dog."
 
 def cosines(a, b):
     return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
+
+
+def both(model, device):
+    return mlx_session(model, device), cpu_session(model)
 
 
 def check_without_waiting(model, device, *feeds, tolerance):
@@ -79,7 +84,10 @@ def phonemes(count):
 def test_piper(device):
     noiseless = {"scales": f32([0, 1, 0])}
     feeds = ({"input": phonemes(count), "input_lengths": i64([count]), **noiseless} for count in (7, 30))
-    check(zoo.piper(), device, *feeds, tolerance=1e-3)
+    with counting() as moved:
+        check(zoo.piper(), device, *feeds, tolerance=1e-3)
+    # In each run, four masks in each of three splines, and the number of frames.
+    assert moved["read_backs"] == 2 * 13
 
 
 def log_spectrum(samples):
@@ -88,17 +96,38 @@ def log_spectrum(samples):
     return 10 * np.log10(power.reshape(-1, 32, 16).mean(-1) + 1e-6)
 
 
+def kokoro_feed(count):
+    return {
+        "input_ids": np.pad(phonemes(count), [(0, 0), (1, 1)]),
+        "style": rand(1, 256) / 10,
+        "speed": f32([1]),
+    }
+
+
 def test_kokoro(device):
-    """The waveform's phase is ill-conditioned, so lengths and spectra are compared."""
-    session, reference = mlx_session(zoo.kokoro(), device), cpu_session(zoo.kokoro())
+    """It takes the phase of rounding noise. The CPU provider's own spectra, whose bands spread over
+    20 dB, move by 1 to 2 dB when its optimizations are turned off."""
+    sessions = both(zoo.kokoro(), device)
     for count in (4, 11):
-        ids = np.pad(phonemes(count), [(0, 0), (1, 1)])
-        feed = {"input_ids": ids, "style": rand(1, 256) / 10, "speed": f32([1])}
-        got, want = (one.run(None, feed)[0][0] for one in (session, reference))
+        with counting() as moved:
+            got, want = (one.run(None, kokoro_feed(count))[0][0] for one in sessions)
         assert got.shape == want.shape
-        decibels = np.abs(log_spectrum(got) - log_spectrum(want))
-        print(decibels.mean(), np.abs(got - want).max(), np.abs(want).max(), len(got))
-        assert decibels.mean() < 1
+        assert np.abs(log_spectrum(got) - log_spectrum(want)).mean() < 4
+        # The number of frames.
+        assert moved["read_backs"] == 1
+
+
+def test_kokoro_matches_closely_given_the_same_phases(device):
+    model = onnx.load(zoo.kokoro())
+    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
+    spectrum = onnx.helper.make_tensor_value_info(stft.output[0], onnx.TensorProto.FLOAT, None)
+    model.graph.output.append(spectrum)
+    want = cpu_session(model).run(None, kokoro_feed(4))
+    stft.output[0] = model.graph.output[-1].name = "own spectrum"
+    model.graph.input.append(spectrum)
+    got = mlx_session(model, device).run(None, {**kokoro_feed(4), spectrum.name: want[1]})
+    for a, b, share in zip(got, want, (1e-3, 1e-2), strict=True):
+        assert np.abs(a - b).max() < share * np.abs(b).max()
 
 
 def generate(decoder, prompt, end, limit, fixed, tolerance):
@@ -132,10 +161,6 @@ def generate(decoder, prompt, end, limit, fixed, tolerance):
     return sequence[len(prompt) :]
 
 
-def both(model, device):
-    return mlx_session(model, device), cpu_session(model)
-
-
 def test_smollm2(device):
     tokenizer = Tokenizer.from_file(str(zoo.smollm2_optimum().with_name("tokenizer.json")))
     prompt, decoder = tokenizer.encode("The capital of France is").ids, both(zoo.smollm2_optimum(), device)
@@ -150,7 +175,10 @@ def test_t5(device):
     encoder, decoder = (
         both(zoo.t5() / f"{name}.onnx", device) for name in ("encoder_model", "decoder_model_merged")
     )
-    for english, german in [("Thank you.", "Vielen Dank."), ("The house is wonderful.", "Das Haus ist wunderbar.")]:
+    for english, german in [
+        ("Thank you.", "Vielen Dank."),
+        ("The house is wonderful.", "Das Haus ist wunderbar."),
+    ]:
         ids = i64([tokenizer.encode(f"translate English to German: {english}").ids])
         with counting() as moved:
             got, want = (
