@@ -1,4 +1,7 @@
-"""Real models run as one partition, with nothing on the CPU provider and with its answer."""
+"""Real models run as one partition, with nothing on the CPU provider and with its answer.
+
+The speech recognizers' tests need espeak-ng, which apt and Homebrew have.
+"""
 
 import subprocess
 import wave

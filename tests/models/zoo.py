@@ -135,7 +135,8 @@ def whisper_features(waveforms):
         import sys, numpy, transformers
         extract = transformers.WhisperFeatureExtractor.from_pretrained({str(whisper())!r})
         rows = numpy.frombuffer(sys.stdin.buffer.read(), "float32").reshape({len(waveforms)}, -1)
-        sys.stdout.buffer.write(extract(rows, sampling_rate=16000, return_tensors="np").input_features.tobytes())
+        features = extract(rows, sampling_rate=16000, return_tensors="np").input_features
+        sys.stdout.buffer.write(features.tobytes())
     """
     command = [tools(), "-c", textwrap.dedent(code)]
     output = subprocess.run(command, input=waveforms.tobytes(), stdout=subprocess.PIPE, check=True).stdout
