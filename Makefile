@@ -7,7 +7,7 @@ OLDEST_ORT := 1.27.0
 export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models test-oldest test-package build wheel lint check-abi clean
+.PHONY: demo test test-models test-oldest test-package test-host soak build wheel lint check-abi clean
 
 demo: build
 	$(PY) examples/embed.py
@@ -23,6 +23,9 @@ test-models: build $(VENV)/dev.stamp
 test-oldest: build $(VENV)/dev.stamp
 	$(PY) -m pip install -q --no-deps --upgrade --target target/oldest-ort onnxruntime==$(OLDEST_ORT)
 	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q tests/provider tests/test_models.py
+
+soak: build $(VENV)/dev.stamp
+	$(PY) -m pytest -q -m soak
 
 test-package: wheel
 	$(PY) -m pytest -q -m package
@@ -45,6 +48,9 @@ lint: $(VENV)/dev.stamp
 ORT_INCLUDE_DIR ?= target/ort-headers/include/onnxruntime/core/session
 check-abi: $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) cargo test --locked --profile $(PROFILE) --lib -- --ignored abi_check
+
+test-host: build $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
+	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m host
 
 target/ort-headers/include/onnxruntime/core/session:
 	micromamba create -q -y --no-deps -p $(CURDIR)/target/ort-headers -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::CStr;
+use std::sync::Mutex;
 
 use anyhow::{Result, anyhow};
 
@@ -26,6 +27,8 @@ pub struct Kernel {
     device: Device,
     verbose: bool,
     loaded: Owned<Loaded>,
+    /// One partition's runs queue, where interleaving them would only add up their memory.
+    running: Mutex<()>,
 }
 
 struct Loaded {
@@ -117,7 +120,12 @@ impl Provider for Mlx {
                 report::compiled(&self.config, &program, &rewrites);
                 let loaded =
                     Owned::new(Loaded { program, reported: RefCell::default(), cache: Default::default() });
-                Ok(Kernel { device: self.device, verbose: self.config.verbose, loaded })
+                Ok(Kernel {
+                    device: self.device,
+                    verbose: self.config.verbose,
+                    loaded,
+                    running: Mutex::default(),
+                })
             };
             let kernels = partitions.into_iter().map(load).collect();
             drop(weights);
@@ -127,6 +135,8 @@ impl Provider for Mlx {
     }
 
     fn run(kernel: &Kernel, context: &Context) -> Result<()> {
+        mlx::ensure_usable()?;
+        let _running = kernel.running.lock();
         mlx::on_owner(kernel.device, || {
             let Loaded { program, reported, cache } = kernel.loaded.get();
             if kernel.verbose {

@@ -39,7 +39,9 @@ def python(tmp_path_factory):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize("parts", [[OURS], [THEIRS, OURS, THEIRS], [OURS, THEIRS, OURS]], ids=["alone", "after", "before"])
+@pytest.mark.parametrize(
+    "parts", [[OURS], [THEIRS, OURS, THEIRS], [OURS, THEIRS, OURS]], ids=["alone", "after", "before"]
+)
 def test_the_wheel_runs_minilm(python, parts):
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     subprocess.run([python, "-I", "-c", "import sys" + "".join(parts), model], check=True, cwd=python.parent)

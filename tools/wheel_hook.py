@@ -17,7 +17,10 @@ def licence_files(root: str) -> dict[str, str]:
     def cargo(*arguments: str) -> str:
         return subprocess.check_output(["cargo", *arguments, "--locked"], cwd=root, text=True)
 
-    linked = {line.split()[0] for line in cargo("tree", "--edges=normal,no-proc-macro", "--prefix=none").splitlines()}
+    linked = {
+        line.split()[0]
+        for line in cargo("tree", "--edges=normal,no-proc-macro", "--prefix=none").splitlines()
+    }
     metadata = json.loads(cargo("metadata", "--format-version=1"))
     crates = {package["name"]: Path(package["manifest_path"]).parent for package in metadata["packages"]}
     folders = {name: crates[name] for name in linked - {"ort-mlx"}}

@@ -105,8 +105,9 @@ pub(super) fn narrow_all(values: &[i64]) -> Result<Ints> {
 }
 
 pub(super) fn raw_shape(dims: &[i64]) -> Result<Ints> {
-    ensure!(shape::element_count(dims)? < 1 << 60, "shape {dims:?} has too many elements");
-    narrow_all(dims)
+    let raw = narrow_all(dims)?;
+    guard::countable(dims)?;
+    Ok(raw)
 }
 
 impl Array {
@@ -127,7 +128,7 @@ impl Array {
             bail!("MLX returned a complex array");
         };
         ensure!(Device::current().supports(dtype), "{dtype} is not supported on the GPU");
-        ensure!(shape::element_count(&shape)? < 1 << 60, "shape {shape:?} has too many elements");
+        guard::countable(&shape)?;
         Ok(Self(Rc::new(Inner { handle, dtype, shape, lineage: Lineage::default() })))
     }
 

@@ -71,6 +71,7 @@ impl fmt::Display for Backend {
 pub fn backend() -> Result<Backend> {
     static KNOWN: OnceLock<Backend> = OnceLock::new();
     if let Some(&backend) = KNOWN.get() {
+        super::ensure_usable()?;
         return Ok(backend);
     }
     let found = on_owner(Device::Cpu, || {

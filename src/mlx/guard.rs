@@ -1,6 +1,7 @@
 //! Checks on sizes and on element values that MLX would otherwise crash on.
 
 use std::cell::RefCell;
+use std::hint::black_box;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
@@ -8,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::{Array, Device, Reduction};
-use crate::ir::Number;
+use crate::ir::{Number, shape};
 
 /// A failure that shows only once the graph is evaluated. The graph itself stays harmless.
 pub struct Check {
@@ -34,14 +35,28 @@ pub fn take_checks() -> Vec<Check> {
     CHECKS.take()
 }
 
+/// A broadcast takes no memory however large it is, but MLX's CPU kernels count elements in 32 bits,
+/// and a GPU would work on it for hours.
+pub(super) fn countable(dims: &[i64]) -> Result<()> {
+    let bits = if Device::current().evaluates_on_cpu() { 31 } else { 38 };
+    ensure!(
+        shape::element_count(dims)? < 1 << bits,
+        "shape {dims:?} has too many elements: the limit is 2^{bits} - 1"
+    );
+    Ok(())
+}
+
 /// MLX's CPU kernels write through the null pointer of a failed allocation. GPUs report theirs.
 pub(super) fn fits_in_memory(bytes: usize) -> Result<()> {
+    const LARGE: usize = 16 << 20;
     static MEMORY: LazyLock<usize> = LazyLock::new(|| {
         // SAFETY: `sysconf` only reads system settings.
         unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * libc::sysconf(libc::_SC_PAGESIZE) as usize }
     });
+    // The process may also have a cap of its own. Asking for untouched address space costs little.
+    let is_granted = || black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes + 4 * LARGE).is_ok();
     ensure!(
-        bytes <= *MEMORY || !Device::current().evaluates_on_cpu(),
+        bytes < LARGE || !Device::current().evaluates_on_cpu() || bytes <= *MEMORY && is_granted(),
         "a tensor of {bytes} bytes does not fit in this machine's memory"
     );
     Ok(())

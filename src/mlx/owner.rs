@@ -7,15 +7,15 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, channel, sync_channel};
+use std::time::Duration;
 use std::{env, process, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::turns::{self, EXITING, Job, UNFINISHED};
 use super::{Device, device, error};
-
-type Job = Box<dyn FnOnce() + Send>;
 
 struct Owner {
     jobs: Sender<Job>,
@@ -23,11 +23,15 @@ struct Owner {
 }
 
 static OWNER: OnceLock<std::io::Result<Owner>> = OnceLock::new();
-static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_OWNER: Cell<bool> = const { Cell::new(false) };
+    static IS_EXITING_THREAD: Cell<bool> = const { Cell::new(false) };
 }
+
+/// How long other threads are held once the process is exiting. Sent straight back, they would run
+/// into a host that is being torn down; held for good, they would hang a handler that joins them.
+const EXIT_GRACE: Duration = Duration::from_secs(3);
 
 /// MLX reads these once, on first use. The user's own values win.
 const MLX_DEFAULTS: [(&str, &str); 2] = [
@@ -45,20 +49,14 @@ fn start() -> std::io::Result<Owner> {
         unsafe { env::set_var(name, value) }
     }
     let (jobs, queue) = channel::<Job>();
-    thread::Builder::new().name("ort-mlx".into()).stack_size(64 << 20).spawn(move || {
+    thread::Builder::new().name("ort-mlx".into()).spawn(move || {
         IS_OWNER.set(true);
         error::install_handler();
         if let Err(error) = device::warm_up() {
             log::error!("MLX did not start: {error:#}");
         }
-        // SAFETY: the library is never unloaded. Handlers run in reverse order, so this one comes
-        // before the destructors of the MLX globals that the warm-up made.
-        unsafe { libc::atexit(stop) };
-        for job in queue {
-            if !EXITING.load(Ordering::Acquire) {
-                job();
-            }
-        }
+        stop_first_at_exit();
+        turns::serve(queue);
     })?;
     Ok(Owner { jobs, process: process::id() })
 }
@@ -74,20 +72,47 @@ fn keep_library_loaded() {
     }
 }
 
-/// Lets the job in progress finish and refuses later ones: evaluating during exit crashes.
+/// Exit handlers run in reverse order, so this puts ours before the destructors of all the globals
+/// that MLX and the host have made so far.
+fn stop_first_at_exit() {
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::atexit(stop) };
+}
+
+/// Ends the jobs in progress and refuses later ones: evaluating during exit crashes.
 extern "C" fn stop() {
-    EXITING.store(true, Ordering::Release);
-    if !IS_OWNER.get() {
+    let is_busy = UNFINISHED.load(Ordering::Relaxed) > 0;
+    IS_EXITING_THREAD.set(true);
+    if !EXITING.swap(true, Ordering::AcqRel) && !IS_OWNER.get() {
         let _ = submit(|| ());
+        if is_busy {
+            // Threads that are between two runs come back, and are held.
+            thread::sleep(Duration::from_millis(50));
+        }
     }
+}
+
+fn owner() -> Result<&'static Owner> {
+    let owner = OWNER.get_or_init(start).as_ref().context("cannot start MLX's thread")?;
+    ensure!(owner.process == process::id(), "MLX does not survive fork; start worker processes by spawning");
+    Ok(owner)
+}
+
+/// Fails in a forked child, where MLX's thread is gone and any lock may be held for good.
+pub fn ensure_usable() -> Result<()> {
+    owner().map(drop)
 }
 
 fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
     if IS_OWNER.get() {
         return Ok(work());
     }
-    let owner = OWNER.get_or_init(start).as_ref().context("cannot start MLX's thread")?;
-    ensure!(owner.process == process::id(), "MLX does not survive fork; start worker processes by spawning");
+    let owner = owner()?;
+    // MLX and the host go on making globals on first use, ever more seldom.
+    static SUBMITTED: AtomicU64 = AtomicU64::new(0);
+    if SUBMITTED.fetch_add(1, Ordering::Relaxed).is_power_of_two() {
+        stop_first_at_exit();
+    }
     let (reply, result) = sync_channel(1);
     // A tuple drops its fields in order, so a job that never runs is gone before the caller wakes.
     let parts = (work, reply);
@@ -97,8 +122,13 @@ fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
     });
     // SAFETY: only the lifetime changes, and this call waits until the job has run or was dropped.
     let job = unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Job>(job) };
-    owner.jobs.send(job).map_err(|_| anyhow!("MLX's thread has stopped"))?;
-    let outcome = result.recv().map_err(|_| anyhow!("the process is exiting"))?;
+    UNFINISHED.fetch_add(1, Ordering::Relaxed);
+    let outcome = owner.jobs.send(job).ok().and_then(|()| result.recv().ok());
+    UNFINISHED.fetch_sub(1, Ordering::Relaxed);
+    if EXITING.load(Ordering::Acquire) && !IS_EXITING_THREAD.get() {
+        thread::sleep(EXIT_GRACE);
+    }
+    let outcome = outcome.context("the process is exiting, or is out of memory")?;
     Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
 }
 

@@ -55,10 +55,11 @@ pub(super) fn ep_api() -> &'static OrtEpApi {
 
 /// Copies a C string from the host. Null gives an empty string.
 pub(super) fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
     // SAFETY: callers pass what the host just returned as a C string.
-    (!string.is_null())
-        .then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned())
-        .unwrap_or_default()
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
 pub(super) fn c_text(string: &str) -> CString {

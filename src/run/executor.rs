@@ -21,6 +21,10 @@ struct Bodies<'a> {
 
 impl RunBody for Bodies<'_> {
     fn run_body(&self, index: usize, inputs: Vec<Datum>) -> Result<Vec<Datum>> {
+        // A body without steps would otherwise never step aside.
+        if self.programs[index].steps.is_empty() {
+            self.pacer.borrow_mut().take_turns()?;
+        }
         execute(&self.programs[index], inputs, self.pacer, &mut |_, _| Ok(()))
     }
 }

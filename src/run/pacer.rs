@@ -64,7 +64,17 @@ impl Pacer {
         }
         self.pending_bytes = self.pending_bytes.saturating_add(bytes.max(LEAST_STEP_COST));
         self.pending_checks.extend(mlx::take_checks().into_iter().map(|check| (check, label.to_owned())));
+        self.take_turns()?;
         Ok(cut)
+    }
+
+    /// Lets other sessions run if this one has had its turn.
+    pub fn take_turns(&mut self) -> Result<()> {
+        if mlx::turn_is_over() {
+            self.wait()?;
+            mlx::step_aside()?;
+        }
+        Ok(())
     }
 
     /// Starts evaluating `live`, then waits for the evaluation before.

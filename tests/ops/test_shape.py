@@ -67,7 +67,7 @@ def test_random_slices(device):
         ("Unsqueeze", [[1]], [[1, 1]], "twice"),
         ("Expand", [[6, 2]], [[5, 2]], "do not broadcast"),
         ("Expand", [[6, 2]], [[6, 2**31]], "limit"),
-        ("Expand", [[6, 2]], [[2**22, 2**20, 6, 1]], "does not fit in this machine's memory"),
+        ("Expand", [[6, 2]], [[2**22, 2**20, 6, 1]], "too many elements"),
         ("Expand", [[6, 2]], [[2**30, 2**30, 6, 2**30]], "too many elements"),
         ("Slice", [[0], [2], [0], [1]], [[0], [2], [0], [0]], "step is zero"),
         ("Slice", [[0], [2], [0], [1]], [[0], [2], [2], [1]], "out of range"),
