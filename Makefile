@@ -14,7 +14,7 @@ demo: build
 
 test: build $(VENV)/dev.stamp
 	cargo test --locked --profile $(PROFILE) --lib
-	$(PY) -m pytest -q
+	$(PY) -m pytest -q -n logical
 
 test-models: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m models
@@ -22,7 +22,7 @@ test-models: build $(VENV)/dev.stamp
 # The provider's own tests on the oldest host that it supports.
 test-oldest: build $(VENV)/dev.stamp
 	$(PY) -m pip install -q --no-deps --upgrade --target target/oldest-ort onnxruntime==$(OLDEST_ORT)
-	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q tests/provider tests/test_models.py
+	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q -n logical tests/provider tests/ops/test_control_flow.py tests/test_models.py
 
 soak: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m soak

@@ -23,8 +23,6 @@ with warnings.catch_warnings():
 
 LINES = Path(__file__).with_name("expected_fallbacks.txt").read_text().splitlines()
 FALLBACKS = {name: devices for name, *devices in (line.split() for line in LINES if line and line[0] != "#")}
-PAGE = (Path(__file__).parent.parent / "docs/operators.md").read_text()
-WRITTEN = set(re.findall(r"^\| \S+ \| (\w+) \|", PAGE, re.MULTILINE))
 
 
 def numeric(values):
@@ -80,8 +78,6 @@ def test_standard_case(name):
                 fell_back["cpu" if device == "cpu" else "gpu"] = left
     if not counted:
         pytest.skip("the CPU provider does not pass it")
-    if any(set(left) - WRITTEN for left in fell_back.values()):
-        pytest.skip("has an operator that is not written yet")
     assert sorted(fell_back) == FALLBACKS.get(name, []), fell_back
 
 
