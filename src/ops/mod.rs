@@ -33,6 +33,7 @@ mod recurrent;
 mod reduce;
 mod reshape;
 mod resize;
+mod retired;
 mod rewritten;
 mod roi;
 mod scatter;
@@ -97,6 +98,7 @@ const FAMILIES: &[&[Operator]] = &[
     reduce::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
+    retired::OPERATORS,
     rewritten::OPERATORS,
     scatter::OPERATORS,
     select::OPERATORS,

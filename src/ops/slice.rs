@@ -21,7 +21,7 @@ pub fn span(dim: i64, start: i64, end: i64, step: i64) -> Span {
     Span { start, len: distance.unsigned_abs().div_ceil(step.unsigned_abs()) as i64, step }
 }
 
-fn slice(node: &mut Binder) -> Bound {
+pub fn slice(node: &mut Binder) -> Bound {
     let data = node.tensor(0, ANY)?;
     let starts = node.ints_or_attr(1, "starts")?.context("it has no starts")?;
     let ends = node.ints_or_attr(2, "ends")?.context("it has no ends")?;
