@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::array::{narrow, narrow_all};
-use super::{Array, Device, IntoArray, guard, tally};
+use super::{Array, Device, IntoArray, cpu, guard, tally};
 use crate::ir::{DType, Shape, shape};
 use crate::sys::mlx::*;
 
@@ -109,6 +109,9 @@ impl Array {
         let (dims, outputs) = (self.conv_shape(weights, windows, groups)?, weights.dim(0)?);
         if self.size() == 0 || weights.size() == 0 {
             return Self::full(&dims, self.dtype(), 0);
+        }
+        if let Some(fast) = cpu::conv(self, weights, windows, &dims)? {
+            return Ok(fast);
         }
         let positions = shape::element_count(&dims[..dims.len() - 1])?;
         let patch = weights.size() / outputs as usize;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::array::raw_dtype;
-use super::{Array, IntoArray, fused};
+use super::{Array, IntoArray, cpu, fused};
 use crate::ir::DType;
 use crate::sys::mlx::*;
 
@@ -16,7 +16,7 @@ macro_rules! unary {
                 $(if x.dtype() == DType::F64 {
                     return x.map_f64($exact);
                 })?
-                kernel!($function(x.raw()))
+                cpu::unary(stringify!($method), x)?.map_or_else(|| kernel!($function(x.raw())), Ok)
             })
         }
     )*};
@@ -26,7 +26,9 @@ macro_rules! binary {
     ($($visibility:vis $method:ident: $function:ident,)*) => {$(
         $visibility fn $method(&self, other: impl IntoArray) -> Result<Self> {
             let other = other.into_array(self.dtype())?;
-            Self::in_memory_order([self, &other], |[a, b]| kernel!($function(a.raw(), b.raw())))
+            Self::in_memory_order([self, &other], |[a, b]| {
+                cpu::binary(stringify!($method), a, b)?.map_or_else(|| kernel!($function(a.raw(), b.raw())), Ok)
+            })
         }
     )*};
 }
@@ -104,7 +106,9 @@ impl Array {
         if self.dtype() == dtype.carrier() {
             return Ok(self.clone());
         }
-        Self::in_memory_order([self], |[x]| kernel!(mlx_astype(x.raw(), raw_dtype(dtype))))
+        Self::in_memory_order([self], |[x]| {
+            cpu::cast(x, dtype)?.map_or_else(|| kernel!(mlx_astype(x.raw(), raw_dtype(dtype))), Ok)
+        })
     }
 
     /// Half-precision values as float32, for sums and squares that would overflow or stall.
@@ -116,7 +120,7 @@ impl Array {
     pub fn keep_where(&self, condition: &Self, other: impl IntoArray) -> Result<Self> {
         let other = other.into_array(self.dtype())?;
         Self::in_memory_order([self, &other, condition], |[a, b, c]| {
-            kernel!(mlx_where(c.raw(), a.raw(), b.raw()))
+            cpu::select(c, a, b)?.map_or_else(|| kernel!(mlx_where(c.raw(), a.raw(), b.raw())), Ok)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Array, Device, Reduction};
+use super::{Array, Device, Reduction, cpu};
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
 
@@ -35,7 +35,9 @@ impl Array {
         }
         ensure!(self.dim(-1)? == other.dim(-2)?, mismatch());
         if self.dtype().is_float() && self.size() > 0 && other.size() > 0 {
-            return in_fast_type([self, other], |[a, b]| kernel!(mlx_matmul(a.raw(), b.raw())));
+            return in_fast_type([self, other], |[a, b]| {
+                cpu::matmul(a, b, 1.0, None)?.map_or_else(|| kernel!(mlx_matmul(a.raw(), b.raw())), Ok)
+            });
         }
 
         // MLX multiplies only floats, so integers are summed a block of terms at a time.
@@ -82,6 +84,9 @@ impl Array {
 
     fn addmm(&self, other: &Self, addend: &Self, alpha: f32, beta: f32) -> Result<Self> {
         in_fast_type([self, other, addend], |[a, b, c]| {
+            if let Some(fast) = cpu::matmul(a, b, alpha, Some((c, beta)))? {
+                return Ok(fast);
+            }
             kernel!(mlx_addmm(c.raw(), a.raw(), b.raw(), alpha, beta))
         })
     }

@@ -32,7 +32,9 @@ impl Array {
         }
         // Only the last axis has a fused kernel.
         let last = self.move_axis(axis, -1)?;
-        kernel!(mlx_softmax_axis(last.raw(), -1, true))?.move_axis(-1, index as i64)
+        cpu::softmax(&last)?
+            .map_or_else(|| kernel!(mlx_softmax_axis(last.raw(), -1, true)), Ok)?
+            .move_axis(-1, index as i64)
     }
 
     /// Normalizes the last axis. `gain` and `bias` are vectors of its size.
@@ -44,6 +46,9 @@ impl Array {
             let centered = self.sub(self.reduce(Reduction::Mean, &[-1], true)?)?;
             let variance = centered.square()?.reduce(Reduction::Mean, &[-1], true)?;
             return centered.div(variance.add(epsilon)?.sqrt()?)?.affine(gain, bias);
+        }
+        if let Some(fast) = cpu::layer_norm(self, gain, bias, epsilon)? {
+            return Ok(fast);
         }
         if Device::current().evaluates_on_cpu() {
             // The CPU composes it of plain operations, in float32.
@@ -80,6 +85,9 @@ impl Array {
             let mean_square = self.square()?.reduce(Reduction::Mean, &[-1], true)?;
             return self.div(mean_square.add(epsilon)?.sqrt()?)?.affine(gain, None);
         }
+        if let Some(fast) = cpu::rms_norm(self, gain, epsilon)? {
+            return Ok(fast);
+        }
         kernel!(mlx_fast_rms_norm(self.raw(), gain.map_or(ABSENT, Self::raw), epsilon))
     }
 
@@ -89,6 +97,9 @@ impl Array {
         let (dims, no_base) =
             (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
         Self::summing_in_float32([self], |[x]| {
+            if let Some(fast) = cpu::rope(x, periods, interleaved, first)? {
+                return Ok(fast);
+            }
             kernel!(mlx_fast_rope_dynamic(
                 x.raw(),
                 dims,
@@ -138,6 +149,9 @@ impl Array {
         let ([batch, heads, queries, size], [_, key_heads, length, _]) = (self.dims()?, keys.dims()?);
         let usable = [self, keys, values].iter().all(|part| part.size() > 0 && part.dtype() != DType::F64);
         ensure!(usable && values.dims::<4>()?[2] == length, "cannot attend {self} to {keys} and {values}");
+        if let Some(fast) = cpu::attend([self, keys, values], scale, mask, sinks)? {
+            return Ok(fast);
+        }
         let has_fused_kernel = values.dim(3)? == size
             && match queries {
                 ..=8 => {

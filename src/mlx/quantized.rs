@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
-use super::{Array, Device};
+use super::{Array, cpu};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
 use crate::sys::mlx::*;
@@ -46,11 +46,10 @@ impl Quantized<'_> {
     /// `x` times the transpose of the one matrix.
     pub fn apply(&self, x: &Array) -> Result<Array> {
         let (group, words) = (self.group_for(x)?, self.words);
-        let is_plain_cpu = Device::current() == Device::Cpu;
+        if let Some(fast) = cpu::quantized_matmul(x, self, group)? {
+            return Ok(fast);
+        }
         Array::summing_in_float32([x, self.scales, self.biases], |[x, scales, biases]| {
-            if is_plain_cpu {
-                return Quantized { words, scales, biases, bits: self.bits }.apply_on_cpu(x, group);
-            }
             let (group, bits, mode) = (given(group)?, given(self.bits)?, c"affine".as_ptr());
             kernel!(mlx_quantized_matmul(
                 x.raw(),

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::array::narrow_all;
-use super::{Array, Device, device, formula, fused, tally};
+use super::{Array, Device, cpu, device, formula, fused, tally};
 use crate::ir::{DType, Number, Shape, shape};
 use crate::sys::mlx::*;
 
@@ -49,6 +49,9 @@ impl Array {
         if let Some((source, order)) = &self.lineage().transpose_of {
             let axes: Shape = indices.iter().map(|&axis| order[axis]).collect();
             return source.reduce(reduction, &axes, true)?.transpose(order)?.reshape(&dims);
+        }
+        if let Some(fast) = cpu::reduce(self, reduction, &indices, &dims)? {
+            return Ok(fast);
         }
 
         let raw = narrow_all(axes)?;

@@ -6,20 +6,40 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 
 use anyhow::Result;
+use itertools::Itertools;
+use smallvec::SmallVec;
 
-use crate::ir::{DType, shape};
+use crate::ir::{DType, Shape, shape};
 use crate::mlx::Array;
 use crate::mlx::array::{List, raw_dtype, raw_shape};
 use crate::sys::mlx::*;
 
 /// A type for which every bit pattern is a value.
-pub trait Plain: Copy {}
+pub trait Plain: Copy + Default + Send + Sync {}
 impl Plain for u8 {}
+impl Plain for i32 {}
+impl Plain for half::f16 {}
 impl Plain for f32 {}
 impl Plain for f64 {}
 
-/// An operand's row-major bytes.
-pub struct Input<'a>(&'a [u8]);
+/// Where a kernel's result goes.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub(super) enum Buffer {
+    Fresh,
+    /// Over a row-major operand of its shape and type, if nothing else needs that. The operand then
+    /// has no bytes of its own, and the kernel finds its elements in the result.
+    Reused,
+}
+
+/// An operand. `origin`, the place of its first element, and `strides` count elements.
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub struct Input<'a> {
+    bytes: &'a [u8],
+    pub(super) origin: usize,
+    pub(super) dims: &'a [i64],
+    pub(super) strides: &'a [i64],
+}
 
 /// The result's bytes, all of which the kernel must write.
 pub struct Output<'a>(&'a mut [MaybeUninit<u8>]);
@@ -27,7 +47,7 @@ pub struct Output<'a>(&'a mut [MaybeUninit<u8>]);
 impl<'a> Input<'a> {
     pub fn elements<T: Plain>(&self) -> &'a [T] {
         // SAFETY: any bytes make a `Plain` value.
-        let (head, elements, _) = unsafe { self.0.align_to() };
+        let (head, elements, _) = unsafe { self.bytes.align_to() };
         assert!(head.is_empty(), "a misaligned operand");
         elements
     }
@@ -44,37 +64,66 @@ impl<'a> Output<'a> {
 
 struct State<F> {
     kernel: F,
-    input_bytes: Vec<usize>,
+    operands: Vec<(Shape, DType)>,
     output_bytes: usize,
 }
 
-unsafe extern "C" fn run<F: Fn(&[Input], Output)>(
+unsafe extern "C" fn run<F: Fn(&[Input], Output) + 'static>(
     state: *const c_void,
-    data: *const *const c_void,
+    operands: *const ort_mlx_operand,
     output: *mut c_void,
 ) -> bool {
-    // SAFETY: the shim passes back the state that `on_cpu` gave it, with a row-major buffer for each
-    // operand and a fresh one for the result. MLX keeps them alive until this returns.
-    let (state, inputs, output) = unsafe {
-        let state = &*state.cast::<State<F>>();
-        let input = |(index, &bytes): (usize, &usize)| match bytes {
-            0 => Input(&[]),
-            _ => Input(slice::from_raw_parts((*data.add(index)).cast(), bytes)),
+    // SAFETY: the shim passes back the state that `on_cpu_strided` gave it.
+    let state = unsafe { &*state.cast::<State<F>>() };
+    let input = |(index, (dims, dtype)): (usize, &'static (Shape, DType))| {
+        // SAFETY: there is an entry for each operand, with a stride for each axis.
+        let (data, strides) = unsafe {
+            let operand = &*operands.add(index);
+            (operand.data.cast::<u8>(), slice::from_raw_parts(operand.strides, dims.len()))
         };
-        let inputs: Vec<_> = state.input_bytes.iter().enumerate().map(input).collect();
-        (state, inputs, Output(slice::from_raw_parts_mut(output.cast(), state.output_bytes)))
+        if dims.contains(&0) || data == output.cast() {
+            return Input { bytes: &[], origin: 0, dims, strides };
+        }
+        let reaches = dims.iter().zip(strides).map(|(dim, stride)| (dim - 1) * stride);
+        let origin = -reaches.clone().filter(|&reach| reach < 0).sum::<i64>() as usize;
+        let span = reaches.map(i64::abs).sum::<i64>() as usize + 1;
+        // SAFETY: this runs from the operand's lowest element to its highest, which MLX keeps alive
+        // until the kernel returns.
+        let bytes = unsafe { slice::from_raw_parts(data.sub(origin * dtype.size()), span * dtype.size()) };
+        Input { bytes, origin, dims, strides }
     };
+    let inputs: SmallVec<[_; 4]> = state.operands.iter().enumerate().map(input).collect();
+    // SAFETY: the result's buffer has this size, and no input above refers to it.
+    let output = Output(unsafe { slice::from_raw_parts_mut(output.cast(), state.output_bytes) });
+    #[cfg(target_os = "linux")]
+    super::linux::threads::join_pool();
     catch_unwind(AssertUnwindSafe(|| (state.kernel)(&inputs, output))).is_ok()
 }
 
 unsafe extern "C" fn release<F>(state: *mut c_void) {
-    // SAFETY: the shim calls this once, with the box that `on_cpu` gave it.
+    // SAFETY: the shim calls this once, with the box that `on_cpu_strided` gave it.
     drop(unsafe { Box::from_raw(state.cast::<State<F>>()) });
 }
 
 impl Array {
-    /// An array that `kernel` computes from `inputs` when it is evaluated.
+    /// An array that `kernel` computes from row-major `inputs` when it is evaluated.
     pub(in crate::mlx) fn on_cpu<F>(inputs: &[&Self], dims: &[i64], dtype: DType, kernel: F) -> Result<Self>
+    where
+        F: Fn(&[Input], Output) + Send + Sync + 'static,
+    {
+        let row_major: Vec<_> =
+            inputs.iter().map(|input| view!(mlx_contiguous(input.raw(), false))).try_collect()?;
+        Self::on_cpu_strided(&row_major.iter().collect_vec(), dims, dtype, Buffer::Fresh, kernel)
+    }
+
+    /// Like [`Self::on_cpu`], with the inputs laid out as they happen to be.
+    pub(super) fn on_cpu_strided<F>(
+        inputs: &[&Self],
+        dims: &[i64],
+        dtype: DType,
+        buffer: Buffer,
+        kernel: F,
+    ) -> Result<Self>
     where
         F: Fn(&[Input], Output) + Send + Sync + 'static,
     {
@@ -83,18 +132,15 @@ impl Array {
         if output_bytes == 0 {
             return Self::full(dims, dtype, 0);
         }
-        let state = Box::new(State {
-            kernel,
-            input_bytes: inputs.iter().map(|input| input.nbytes()).collect(),
-            output_bytes,
-        });
+        let operands = inputs.iter().map(|input| (input.shape().into(), input.dtype())).collect();
         kernel!(ort_mlx_cpu_kernel(
             list.0,
             raw.as_ptr(),
             raw.len(),
             raw_dtype(dtype),
+            buffer != Buffer::Fresh,
             Some(run::<F>),
-            Box::into_raw(state).cast(),
+            Box::into_raw(Box::new(State { kernel, operands, output_bytes })).cast(),
             Some(release::<F>)
         ))
     }

@@ -53,6 +53,7 @@ pub unsafe extern "C" fn ort_mlx_sgemm(
     if m <= 0 || n <= 0 || k <= 0 {
         return;
     }
+    super::threads::join_pool();
     let [m, n, k, ldc] = [m, n, k, ldc].map(|size| size as usize);
     // SAFETY: the caller describes its three matrices truly, and the result overlaps neither operand.
     let (a, b, c) = unsafe {

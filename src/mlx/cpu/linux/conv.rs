@@ -1,0 +1,136 @@
+//! Convolutions along one or two axes, which lay out only a cache's worth of patches at a time.
+
+use std::mem::MaybeUninit;
+
+use anyhow::Result;
+use rayon::prelude::*;
+use rten_gemm::GemmInputB;
+use rten_tensor::Matrix;
+use rten_tensor::prelude::*;
+
+use super::matmul::{TILE_ROWS, by_weight_rows, dense_matrix, multiply_into, pack};
+use super::threads::{for_each_part, vectorized};
+use super::view::View;
+use super::{fit_float32, floats, widened, write};
+use crate::mlx::{Array, Window, tally};
+
+const UNIT: Window = Window { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+
+/// A spatial axis, with its size in the input and in the result.
+#[derive(Clone, Copy)]
+struct Axis {
+    window: Window,
+    dim: i64,
+    count: usize,
+}
+
+impl Axis {
+    /// Where a window's element lies, unless it is in the padding.
+    fn place(&self, position: usize, tap: i64) -> Option<usize> {
+        let place = position as i64 * self.window.stride + tap * self.window.dilation - self.window.before;
+        (0..self.dim).contains(&place).then_some(place as usize)
+    }
+}
+
+struct Patches<'a> {
+    x: &'a [f32],
+    axes: [Axis; 2],
+    channels: usize,
+}
+
+impl Patches<'_> {
+    fn len(&self) -> usize {
+        (self.axes[0].window.size * self.axes[1].window.size) as usize * self.channels
+    }
+
+    /// Fills `patches` with those of the result's positions from `first` on.
+    fn read(&self, first: usize, patches: &mut [f32]) {
+        let ([down, across], channels) = (self.axes, self.channels);
+        let (size, line) = (across.window.size, across.dim as usize * channels);
+        for (position, patch) in (first..).zip(patches.chunks_exact_mut(self.len())) {
+            let (row, column) = (position / across.count, position % across.count);
+            let (image, row) = (row / down.count, row % down.count);
+            let adjacent = across.window.dilation == 1 && across.place(column, size - 1).is_some();
+            for (tap, taps) in (0..).zip(patch.chunks_exact_mut(size as usize * channels)) {
+                let Some(y) = down.place(row, tap) else {
+                    taps.fill(0.0);
+                    continue;
+                };
+                let line = &self.x[(image * down.dim as usize + y) * line..];
+                let copy = |tap, target: &mut [f32]| match across.place(column, tap) {
+                    Some(x) => target.copy_from_slice(&line[x * channels..][..target.len()]),
+                    None => target.fill(0.0),
+                };
+                if adjacent && across.place(column, 0).is_some() {
+                    copy(0, taps);
+                } else {
+                    (0..).zip(taps.chunks_exact_mut(channels)).for_each(|(tap, target)| copy(tap, target));
+                }
+            }
+        }
+    }
+
+    fn convolve(&self, weights: Matrix, results: &mut [MaybeUninit<f32>]) {
+        let (outputs, len) = (weights.size(0), self.len());
+        let positions = results.len() / outputs;
+        // Whichever operand is the smaller gets packed.
+        if positions < outputs {
+            let mut patches = vec![0.0; positions * len];
+            for_each_part(&mut patches, len, len, |first, part| self.read(first, part));
+            let patches = dense_matrix(&patches, len);
+            return by_weight_rows(results, patches, 1.0, |rows, _, multiply| multiply(weights.slice(rows)));
+        }
+        let weights = pack(weights.transposed());
+        let tiles = results.par_chunks_mut(TILE_ROWS * outputs).enumerate();
+        tiles.for_each_init(Vec::new, |patches, (tile, results)| {
+            patches.resize(results.len() / outputs * len, 0.0);
+            self.read(tile * TILE_ROWS, patches);
+            multiply_into(results, dense_matrix(patches, len), GemmInputB::Packed(&weights), 1.0);
+        });
+    }
+
+    /// With a window for each channel: `weights` is `[window..., channels]`.
+    fn convolve_each_channel(&self, weights: &[f32], results: &mut [MaybeUninit<f32>]) {
+        let channels = self.channels;
+        for_each_part(results, channels, self.len(), |first, results| {
+            let (mut patch, mut sums) = (vec![0.0; self.len()], vec![0.0; channels]);
+            vectorized!(for (position, results) in (first..).zip(results.chunks_mut(channels)) {
+                self.read(position, &mut patch);
+                sums.fill(0.0);
+                for (values, weights) in patch.chunks(channels).zip(weights.chunks(channels)) {
+                    sums.iter_mut()
+                        .zip(values)
+                        .zip(weights)
+                        .for_each(|((sum, x), weight)| *sum += x * weight);
+                }
+                write(results, sums.iter().copied());
+            });
+        });
+    }
+}
+
+pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Option<Result<Array>> {
+    let axis = |at: usize| Axis { window: windows[at], dim: x.shape()[1 + at], count: dims[1 + at] as usize };
+    let axes = match windows.len() {
+        1 => [Axis { window: UNIT, dim: 1, count: 1 }, axis(0)],
+        2 => [axis(0), axis(1)],
+        _ => return None,
+    };
+    let (&channels, &inputs, outputs) = (x.shape().last()?, weights.shape().last()?, weights.shape()[0]);
+    let is_dense = inputs == channels;
+    if !fit_float32([x, weights]) || !(is_dense || inputs == 1 && outputs == channels) {
+        return None;
+    }
+    tally::allocates(4 * (weights.size() + if x.lineage().transpose_of.is_some() { x.size() } else { 0 }));
+    Some(widened([x, weights], |operands| {
+        floats(&operands, dims, move |inputs, results| {
+            let (x, weights) = (View::of(&inputs[0]).into_dense(), View::of(&inputs[1]));
+            let patches = Patches { x: &x, axes, channels: channels as usize };
+            if is_dense {
+                return patches.convolve(dense_matrix(&weights.into_dense(), patches.len()), results);
+            }
+            let channels_last: Vec<_> = (1..inputs[1].dims.len()).chain([0]).collect();
+            patches.convolve_each_channel(&weights.transposed(&channels_last).into_dense(), results);
+        })
+    }))
+}

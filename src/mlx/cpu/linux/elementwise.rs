@@ -1,0 +1,141 @@
+//! Elementwise functions, in place where an operand is not needed again.
+
+use std::mem::MaybeUninit;
+
+use anyhow::Result;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use rten_simd::SimdUnaryOp;
+use rten_vecmath::{Erf, Exp, Gelu, Sigmoid, Tanh};
+
+use super::threads::{for_each_part, vectorized};
+use super::view::View;
+use super::{fit_float32, widened, write};
+use crate::ir::{DType, Shape, shape};
+use crate::mlx::Array;
+use crate::mlx::cpu::primitive::{Buffer, Input, Plain};
+
+/// Below this size MLX's own arithmetic is as quick.
+const LEAST_SIZE: usize = 256;
+
+/// Elements at a time, so that gathered operands stay in the first-level cache.
+const BLOCK: usize = 2048;
+
+/// Gives an operand's elements for one block of the result after another.
+struct Reader<'a, T>(View<'a, T>, Vec<T>);
+
+impl<'a, T: Plain> Reader<'a, T> {
+    fn new(input: &Input<'a>, dims: &[i64]) -> Self {
+        Self(View::of(input).broadcast(dims).merged(), Vec::new())
+    }
+
+    fn block<R>(&mut self, start: usize, results: &[MaybeUninit<R>]) -> &[T] {
+        if !self.0.is_in_result() {
+            return self.0.run(start, results.len(), &mut self.1);
+        }
+        self.1.clear();
+        // SAFETY: the result has this operand's type, and holds its elements until they are overwritten.
+        self.1.extend_from_slice(unsafe { results.align_to().1 });
+        &self.1
+    }
+}
+
+/// `kernel!`'s counterpart: computes each block of `results` from the same block of each operand.
+macro_rules! blockwise {
+    ($dims:expr, $dtype:expr, |$results:ident: $result:ty $(, $operand:ident: $type:ty)*| $body:expr) => {{
+        let dims = Shape::from_slice($dims);
+        Array::on_cpu_strided(&[$($operand),*], &dims.clone(), $dtype, Buffer::Reused, move |inputs, output| {
+            for_each_part(output.elements::<$result>(), 1, 1, |first, part| {
+                let [$($operand),*] = inputs else { unreachable!("one input for each name") };
+                $(let mut $operand = Reader::<$type>::new($operand, &dims);)*
+                for (start, $results) in (first..).step_by(BLOCK).zip(part.chunks_mut(BLOCK)) {
+                    $(let $operand = $operand.block(start, $results);)*
+                    vectorized!($body);
+                }
+            })
+        })
+    }};
+}
+
+/// The result's shape, if it is worth a kernel of ours.
+fn large(operands: &[&Array]) -> Option<Shape> {
+    let dims = operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape())).ok()?;
+    (shape::element_count(&dims).ok()? >= LEAST_SIZE).then_some(dims)
+}
+
+fn map(x: &Array, function: impl SimdUnaryOp<f32> + Send + Sync + 'static) -> Result<Array> {
+    widened([x], |[x]| blockwise!(x.shape(), DType::F32, |results: f32, x: f32| _ = function.map(x, results)))
+}
+
+pub fn unary(method: &str, x: &Array) -> Option<Result<Array>> {
+    let dims = large(&[x]).filter(|_| fit_float32([x]))?;
+    Some(match method {
+        "erf" => map(x, Erf {}),
+        "exp" => map(x, Exp {}),
+        "sigmoid" => map(x, Sigmoid {}),
+        "tanh" => widened([x], |[x]| {
+            // The library's gives zero the wrong sign.
+            blockwise!(&dims, DType::F32, |results: f32, x: f32| {
+                Tanh {}.map(x, results).iter_mut().zip(x).for_each(|(y, &x)| *y = y.copysign(x))
+            })
+        }),
+        _ => return None,
+    })
+}
+
+pub fn gelu(x: &Array) -> Option<Result<Array>> {
+    fit_float32([x]).then(|| Array::in_memory_order([x], |[x]| map(x, Gelu {})))
+}
+
+pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
+    let dims = large(&[a, b]).filter(|_| a.dtype() == DType::F32 && b.dtype() == DType::F32)?;
+    macro_rules! pairs {
+        ($dtype:ident $type:ty, $function:expr) => {
+            blockwise!(&dims, DType::$dtype, |results: $type, a: f32, b: f32| {
+                write(results, a.iter().copied().zip(b.iter().copied()).map($function))
+            })
+        };
+    }
+    Some(match method {
+        "add" => pairs!(F32 f32, |(a, b)| a + b),
+        "sub" => pairs!(F32 f32, |(a, b)| a - b),
+        "mul" => pairs!(F32 f32, |(a, b)| a * b),
+        "float_divide" => pairs!(F32 f32, |(a, b)| a / b),
+        "maximum" => pairs!(F32 f32, |(a, b)| maximum(a, b)),
+        "minimum" => pairs!(F32 f32, |(a, b)| if a < b || a.is_nan() { a } else { b }),
+        "less" => pairs!(Bool u8, |(a, b)| u8::from(a < b)),
+        "greater" => pairs!(Bool u8, |(a, b)| u8::from(a > b)),
+        _ => return None,
+    })
+}
+
+/// NaN wins, unlike in `f32::max`.
+#[inline(always)]
+pub fn maximum(a: f32, b: f32) -> f32 {
+    if a > b || a.is_nan() { a } else { b }
+}
+
+pub fn select(condition: &Array, a: &Array, b: &Array) -> Option<Result<Array>> {
+    let dtypes = [condition, a, b].map(Array::dtype);
+    let dims = large(&[condition, a, b]).filter(|_| dtypes == [DType::Bool, DType::F32, DType::F32])?;
+    Some(blockwise!(&dims, DType::F32, |results: f32, condition: u8, a: f32, b: f32| {
+        write(results, condition.iter().zip(a).zip(b).map(|((&keep, &a), &b)| if keep != 0 { a } else { b }))
+    }))
+}
+
+pub fn cast(x: &Array, dtype: DType) -> Option<Result<Array>> {
+    let dims = large(&[x])?;
+    Some(match (x.dtype(), dtype) {
+        (DType::F16, DType::F32) => blockwise!(&dims, dtype, |results: f32, x: f16| {
+            let mut wide = [0.0; BLOCK];
+            x.convert_to_f32_slice(&mut wide[..x.len()]);
+            write(results, wide.iter().copied())
+        }),
+        (DType::F32, DType::F16) => blockwise!(&dims, dtype, |results: f16, x: f32| {
+            let mut narrow = [f16::ZERO; BLOCK];
+            narrow[..x.len()].convert_from_f32_slice(x);
+            write(results, narrow.iter().copied())
+        }),
+        _ => return None,
+    })
+}
