@@ -6,7 +6,6 @@ use anyhow::Result;
 use rayon::prelude::*;
 use rten_gemm::GemmInputB;
 use rten_simd::SimdOp;
-use rten_tensor::prelude::*;
 use rten_vecmath::Softmax;
 
 use super::matmul::dense_matrix;

@@ -7,7 +7,6 @@ use std::ops::Range;
 use anyhow::Result;
 use rayon::prelude::*;
 use rten_gemm::{GemmExecutor, GemmInputA, GemmInputB, GemmUninitOptions};
-use rten_tensor::prelude::*;
 use rten_tensor::{Matrix, MatrixLayout};
 
 use super::threads::{Scattered, for_each_part, vectorized};

@@ -3,11 +3,13 @@
 use std::mem::MaybeUninit;
 
 use anyhow::Result;
-use rten_gemm::{BlockQuantizedGemm, BlockQuantizedMatrix};
-use rten_tensor::{Contiguous, NdTensorView};
+use rayon::prelude::*;
+use rten_simd::ops::{BitOps, IntOps, NumOps, ToFloat};
+use rten_simd::{Isa, SimdOp};
+use rten_vecmath::Sum;
 
 use super::matmul::{by_weight_rows, dense_matrix};
-use super::threads::{for_each_part, vectorized};
+use super::threads::vectorized;
 use super::view::View;
 use super::{floats, widened};
 use crate::mlx::{Array, Quantized, tally};
@@ -56,47 +58,88 @@ impl Layout {
     }
 }
 
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let mut sums = [0.0; LANES];
-    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
-        for lane in 0..LANES {
-            sums[lane] += a[lane] * b[lane];
-        }
-    }
-    sums.iter().sum()
+/// The products of one row of `x` with the weights' rows from `first` on.
+///
+/// Each lane takes a word of codes. Masks pick the codes out where they are, without shifts, and
+/// `x` is rearranged and scaled to match. That takes half the instructions of `rten-gemm`'s
+/// block-quantized kernel, which also lacks zero points and other widths than 4 bits.
+struct RowProduct<'a> {
+    layout: Layout,
+    words: &'a [i32],
+    scales: &'a [f32],
+    biases: &'a [f32],
+    x: &'a [f32],
+    first: usize,
+    results: &'a mut [MaybeUninit<f32>],
 }
 
-impl Layout {
-    /// The product for one row of `x`.
-    fn apply_to_row(self, parts: Parts, x: &[f32], results: &mut [MaybeUninit<f32>]) {
-        if self.bits == 4 {
-            return self.apply_nibbles(parts, x, results);
-        }
-        for_each_part(results, 1, self.columns, |first, results| {
-            let mut weights = vec![0.0; self.columns];
-            vectorized!(for (row, result) in (first..).zip(results) {
-                self.expand(parts, row, &mut weights);
-                result.write(dot(x, &weights));
-            });
-        });
-    }
+impl SimdOp for RowProduct<'_> {
+    type Output = ();
 
-    fn apply_nibbles(self, (bytes, scales, biases): Parts, x: &[f32], results: &mut [MaybeUninit<f32>]) {
-        let (outputs, groups) = (results.len(), self.columns / self.group);
-        let codes = Contiguous::new(NdTensorView::from_data([outputs, groups, self.group / 2], bytes));
-        let by_group = Contiguous::new(NdTensorView::from_data([outputs, groups], scales));
-        let matrix =
-            BlockQuantizedMatrix::new(codes.expect("it is dense"), by_group.expect("it is dense"), 4);
-        let row = NdTensorView::from_data([1, 1, self.columns], x);
-        let results = BlockQuantizedGemm::new()
-            .batched_gemm_uninit(results, row, matrix.expect("the group is a power of two"))
-            .expect("the sizes agree");
-        let sums: Vec<f32> = x.chunks(self.group).map(|group| group.iter().sum()).collect();
-        vectorized!(for (row, result) in results.iter_mut().enumerate() {
-            let terms = scales[row * groups..].iter().zip(&biases[row * groups..]).zip(&sums);
-            *result += terms.map(|((scale, bias), sum)| (bias + 8.0 * scale) * sum).sum::<f32>();
-        });
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        match (self.layout.bits, self.layout.group) {
+            (2, 32) => self.run::<I, 16, 2>(isa),
+            (2, 64) => self.run::<I, 16, 4>(isa),
+            (2, _) => self.run::<I, 16, 8>(isa),
+            (4, 32) => self.run::<I, 8, 4>(isa),
+            (4, 64) => self.run::<I, 8, 8>(isa),
+            (4, _) => self.run::<I, 8, 16>(isa),
+            (_, 32) => self.run::<I, 4, 8>(isa),
+            (_, 64) => self.run::<I, 4, 16>(isa),
+            (_, _) => self.run::<I, 4, 32>(isa),
+        }
+    }
+}
+
+impl RowProduct<'_> {
+    /// A word has `CODES` codes, and a group `WORDS` words.
+    #[inline(always)]
+    fn run<I: Isa, const CODES: usize, const WORDS: usize>(self, isa: I) {
+        let (floats, ints) = (isa.f32(), isa.i32());
+        let (lanes, width, groups) = (floats.len(), self.x.len() / CODES, self.x.len() / CODES / WORDS);
+        // Where a code starts in its half of the word.
+        let shift = |place: usize| place * (32 / CODES) % 16;
+        let mut arranged = vec![0.0; width.next_multiple_of(lanes) * CODES];
+        for (target, x) in arranged.chunks_exact_mut(lanes * CODES).zip(self.x.chunks(lanes * CODES)) {
+            for (lane, x) in x.as_chunks::<CODES>().0.iter().enumerate() {
+                for place in 0..CODES {
+                    target[place * lanes + lane] = x[place] / (1 << shift(place)) as f32;
+                }
+            }
+        }
+        let sums: Vec<_> = self.x.chunks(CODES * WORDS).map(|group| Sum::new(group).eval(isa)).collect();
+
+        for (row, result) in (self.first..).zip(self.results) {
+            let (words, scales) =
+                (&self.words[row * width..][..width], &self.scales[row * groups..][..groups]);
+            let mut total = floats.zero();
+            for (biases, sums) in self.biases[row * groups..][..groups].chunks(lanes).zip(sums.chunks(lanes))
+            {
+                total = match sums.len() == lanes {
+                    true => floats.mul_add(floats.load(biases), floats.load(sums), total),
+                    false => floats.mul_add(floats.load_pad(biases).0, floats.load_pad(sums).0, total),
+                };
+            }
+            for (at, x) in (0..).step_by(lanes).zip(arranged.chunks_exact(lanes * CODES)) {
+                let low =
+                    if at + lanes <= width { ints.load(&words[at..]) } else { ints.load_pad(&words[at..]).0 };
+                let halves = [low, ints.shift_right::<16>(low)];
+                let mut partial = [floats.zero(); 2];
+                for place in 0..CODES {
+                    let (half, mask) = (2 * place / CODES, ((1 << (32 / CODES)) - 1) << shift(place));
+                    let codes = ints.to_float(ints.and(halves[half], ints.splat(mask)));
+                    partial[half] = floats.mul_add(codes, floats.load(&x[place * lanes..]), partial[half]);
+                }
+                let mut scale = floats.splat(scales[at / WORDS]);
+                for next in 1..lanes / WORDS {
+                    let later = floats.splat(scales[(at / WORDS + next).min(groups - 1)]);
+                    scale = floats.select(scale, later, floats.first_n_mask(next * WORDS));
+                }
+                total = floats.mul_add(floats.add(partial[0], partial[1]), scale, total);
+            }
+            result.write(floats.sum(total));
+        }
     }
 }
 
@@ -112,12 +155,20 @@ pub fn quantized_matmul(x: &Array, weights: &Quantized, group: i64) -> Option<Re
         floats(&[x, words, scales, biases], &dims, move |inputs, results| {
             let [x, scales, biases] = [0, 2, 3].map(|index| View::<f32>::of(&inputs[index]).into_dense());
             let words = View::<i32>::of(&inputs[1]).into_dense();
+            if rows <= MOST_DIRECT_ROWS {
+                // Each part rearranges `x`, so there are few.
+                let part = (outputs as usize).div_ceil(2 * rayon::current_num_threads()).max(64);
+                for (x, results) in x.chunks(layout.columns).zip(results.chunks_mut(outputs as usize)) {
+                    results.par_chunks_mut(part).enumerate().for_each(|(index, results)| {
+                        let (words, scales, biases) = (&*words, &*scales, &*biases);
+                        RowProduct { layout, words, scales, biases, x, first: index * part, results }
+                            .dispatch();
+                    });
+                }
+                return;
+            }
             // SAFETY: any bytes make a `u8`.
             let parts = (unsafe { words.align_to().1 }, &*scales, &*biases);
-            if rows <= MOST_DIRECT_ROWS {
-                let rows = x.chunks(layout.columns).zip(results.chunks_mut(outputs as usize));
-                return rows.for_each(|(x, results)| layout.apply_to_row(parts, x, results));
-            }
             by_weight_rows(results, dense_matrix(&x, layout.columns), 1.0, |rows, scratch, multiply| {
                 scratch.resize(rows.len() * layout.columns, 0.0);
                 vectorized!(for (row, weights) in rows.zip(scratch.chunks_mut(layout.columns)) {
