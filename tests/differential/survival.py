@@ -1,0 +1,21 @@
+"""Whether the provider survives a broken model that the CPU provider survives."""
+
+import contextlib
+
+from differential.isolation import our_turn
+from harness import DEVICES, UNOPTIMIZED, cpu_session, open_session
+
+
+def survives(model, feed):
+    """In the child: a fault on any device. An error is none, unless it comes from a panic."""
+    with contextlib.suppress(Exception):
+        cpu_session(model, UNOPTIMIZED).run(None, feed)
+    our_turn()
+    for device in DEVICES:
+        try:
+            session = open_session(model, UNOPTIMIZED, device=device)
+            session.run(None, feed)
+        except Exception as error:
+            if "internal error" in str(error):
+                return f"{device}: {error}"
+    return None
