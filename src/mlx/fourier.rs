@@ -3,10 +3,12 @@
 use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
-use super::{Array, device};
+use super::{Array, Backend, Device, backend, device};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
+
+const METAL_LONGEST: i64 = 1 << 24;
 
 /// An MLX array that may be complex, which an [`Array`] cannot.
 struct Complex(mlx_array);
@@ -25,6 +27,12 @@ impl Array {
         let parts = self.dim(-1)?;
         ensure!(self.rank() >= 2 && matches!(parts, 1 | 2), "{self} is neither real nor complex");
         ensure!(length > 0, "a transform's length must be positive, not {length}");
+        // Metal pads other lengths to a power of two at least twice as long.
+        let most = if length.count_ones() == 1 { METAL_LONGEST } else { METAL_LONGEST / 2 };
+        ensure!(
+            length <= most || Device::current() == Device::Cpu || backend()? == Backend::Cuda,
+            "a transform of length {length} is past Metal's limit of {most}"
+        );
         let (n, half) = (narrow(length)?, length / 2 + 1);
         let (reads, writes, function): (_, _, unsafe extern "C" fn(_, _, _, _, _, _) -> _) =
             match (inverse, one_sided) {

@@ -184,7 +184,9 @@ impl Array {
         if self.size() == 0 {
             return Self::full(self.shape(), DType::I32, 0);
         }
-        kernel!(mlx_argsort_axis(self.raw(), axis as i32))?.bitcast(DType::I32)
+        // Metal steps from row to row by one stride, which mixes up those of a transpose or a broadcast.
+        let rows = self.dense()?;
+        kernel!(mlx_argsort_axis(rows.raw(), axis as i32))?.bitcast(DType::I32)
     }
 
     /// A copy with `spans` replaced. MLX writes in place if nothing else holds our bytes by then.

@@ -243,13 +243,19 @@ impl Array {
             strides.iter().all(|&stride| stride >= 0) && reach < self.size() as i128,
             "a window reaches past {self}"
         );
-        let raw = raw_shape(dims)?;
-        view!(mlx_as_strided(self.raw(), raw.as_ptr(), raw.len(), strides.as_ptr(), strides.len(), 0))
+        // MLX flattens its operand first, which leaves a broadcast or an evenly stepped slice a view.
+        let (raw, source) = (raw_shape(dims)?, self.dense()?);
+        view!(mlx_as_strided(source.raw(), raw.as_ptr(), raw.len(), strides.as_ptr(), strides.len(), 0))
     }
 
     /// The same bytes as another type. If its size differs, the last axis changes to match.
     pub fn bitcast(&self, dtype: DType) -> Result<Self> {
         view!(mlx_view(self.raw(), raw_dtype(dtype)))
+    }
+
+    /// Row-major, for a kernel that misreads other strides. That seldom takes a copy, so none is counted.
+    pub(super) fn dense(&self) -> Result<Self> {
+        if self.is_on_host() { Ok(self.clone()) } else { view!(mlx_contiguous(self.raw(), false)) }
     }
 
     /// The elements in row-major order, in a buffer not much larger than they need.

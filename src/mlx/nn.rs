@@ -54,10 +54,12 @@ impl Array {
             // The CPU composes it of plain operations, in float32.
             tally::allocates(self.size() * 4);
         }
+        // Metal takes their strides as unsigned, so a reversed view would send it out of bounds.
+        let (gain, bias) = (gain.map(Self::dense).transpose()?, bias.map(Self::dense).transpose()?);
         kernel!(mlx_fast_layer_norm(
             self.raw(),
-            gain.map_or(ABSENT, Self::raw),
-            bias.map_or(ABSENT, Self::raw),
+            gain.as_ref().map_or(ABSENT, Self::raw),
+            bias.as_ref().map_or(ABSENT, Self::raw),
             epsilon
         ))
     }
@@ -88,7 +90,8 @@ impl Array {
         if let Some(fast) = cpu::rms_norm(self, gain, epsilon)? {
             return Ok(fast);
         }
-        kernel!(mlx_fast_rms_norm(self.raw(), gain.map_or(ABSENT, Self::raw), epsilon))
+        let gain = gain.map(Self::dense).transpose()?;
+        kernel!(mlx_fast_rms_norm(self.raw(), gain.as_ref().map_or(ABSENT, Self::raw), epsilon))
     }
 
     /// Rotates pairs of `[batch, heads, length, size]`, each by its position over one of `periods`.

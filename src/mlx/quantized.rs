@@ -11,6 +11,7 @@ use crate::ir::{DType, Tensor};
 use crate::sys::mlx::*;
 
 /// Matrices whose element is `code * scale + bias`, with a scale and a bias for each group in a row.
+/// All three arrays are row-major, as CUDA has no kernel for others.
 pub struct Quantized<'a> {
     /// uint32 `[.., rows, columns * bits / 32]`, with each word's first code in its low bits.
     pub words: &'a Array,
@@ -91,6 +92,8 @@ impl Array {
     /// broadcast. Nothing checks the picks, so they must come from [`Self::argsort`] over the stack.
     pub fn matmul_gathered(&self, stack: &Self, picks: &Self, sorted: bool) -> Result<Self> {
         ensure!(stack.size() > 0 && self.dim(-1)? == stack.dim(-2)?, "cannot multiply {self} by {stack}");
+        // CUDA's kernel for sorted picks refuses a taller stack.
+        let sorted = sorted && stack.dim(0)? <= 1024;
         Self::summing_in_float32([self, stack], |[x, stack]| {
             kernel!(mlx_gather_mm(x.raw(), stack.raw(), ABSENT, picks.raw(), sorted))
         })

@@ -100,6 +100,11 @@ impl Array {
         if self.size() == 0 {
             return Ok(self.clone());
         }
+        // A GPU sizes its work by the axis's stride, which means nothing for one element.
+        if self.shape()[axis as usize] == 1 {
+            let nothing = || Self::full(self.shape(), self.dtype(), reduction.identity(self.dtype()));
+            return if exclusive { nothing() } else { Ok(self.clone()) };
+        }
         let (wide, same_type) = (self.widen()?, mlx_optional_dtype { value: MLX_BOOL, has_value: false });
         kernel!(function(wide.raw(), axis, reverse, !exclusive, same_type))?.cast(self.dtype())
     }

@@ -46,6 +46,8 @@ impl Array {
         match reduction {
             Some(Reduction::Sum | Reduction::Product) if dtype.is_half() => scatter_as(DType::F32),
             Some(_) if dtype == DType::Bool => scatter_as(DType::I32),
+            // Metal writes bytes through the 32-bit words that hold them, which a slice may misalign.
+            _ if dtype.size() == 1 && Device::current() != Device::Cpu => scatter_as(DType::I32),
             _ if can_scatter(dtype) => self.scatter_kernel(positions, updates, reduction),
             _ => self.scatter_by_gathering(positions, updates, reduction),
         }

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from differential import computing, moving
-from differential.case import Case
+from differential.case import Case, compare
 from differential.graph import FEEDS, Body, Graph, Value, graph_proto, live, require
 from differential.operands import fixed, integers, pick, some_axis, tensor
 
@@ -125,3 +125,8 @@ def generate(seed):
     made = [value for node in g.nodes for value in node.outputs]
     outputs = [value for value in made if g.chance(0.1 if value in read else 0.9) or value is made[-1]]
     return Case(live(g.nodes, outputs)[0], outputs, g.opset)
+
+
+def compare_seed(seed):
+    """In the child, as the CPU provider may crash while the graph is drawn."""
+    return compare(generate(seed))

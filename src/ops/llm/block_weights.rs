@@ -62,16 +62,16 @@ fn by_group(values: &Array, size: i64) -> Result<Array> {
     let repeated =
         values.unsqueeze(-1)?.broadcast_to(&[values.shape(), &[size / unit]].concat())?.flatten_from(-2)?;
     if unit >= LEAST_GROUP {
-        return Ok(repeated);
+        return repeated.contiguous();
     }
     let even = pad_to_multiple(&repeated, 2)?;
-    even.reshape(&[&even.shape()[..even.rank() - 1], &[even.dim(-1)? / 2, 2]].concat())?.move_axis(-1, 0)
+    even.reshape(&[&even.shape()[..even.rank() - 1], &[even.dim(-1)? / 2, 2]].concat())?.move_axis(-1, 0)?.contiguous()
 }
 
 impl BlockWeights {
     pub fn bind(node: &mut Binder, Blocks { codes, scales, zero_points, bits, size }: Blocks) -> Self {
         let words = node.prepared(codes, format!("words of {bits} bits"), move |codes| {
-            pad_to_multiple(codes, LEAST_GROUP * bits / 8)?.bitcast(DType::U32)
+            pad_to_multiple(codes, LEAST_GROUP * bits / 8)?.bitcast(DType::U32)?.contiguous()
         });
         let operands = [scales[1]].into_iter().chain(zero_points).collect_vec();
         let biases =

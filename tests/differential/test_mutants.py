@@ -1,0 +1,30 @@
+"""A broken model ends in an answer or an error: never a crash, a hang or a panic."""
+
+import onnx
+import pytest
+
+from differential.isolation import NO_REFERENCE, Child
+from differential.mutants import mutant
+from differential.survival import survives
+
+
+def check_seeds(seeds):
+    unanswered = 0
+    with Child() as child:
+        for seed in seeds:
+            model, feed = mutant(seed)
+            fault = child.verdict(survives, model, feed)
+            unanswered += fault == NO_REFERENCE
+            if fault not in (None, NO_REFERENCE):
+                pytest.fail(f"seed {seed}: {fault}\n{onnx.printer.to_text(model)}\n{feed}", pytrace=False)
+    assert unanswered <= len(seeds) // 20
+
+
+def test_mutants():
+    check_seeds(range(500))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first", range(0, 20_000, 4000))
+def test_many_mutants(first):
+    check_seeds(range(first, first + 4000))
