@@ -19,7 +19,8 @@ macro_rules! from_attribute {
 
 from_attribute! {
     i64: Attribute::Int(int) => Some(*int),
-    bool: Attribute::Int(int) => Some(*int != 0),
+    // The CPU provider reads other numbers as true in some operators and as false in others.
+    bool: Attribute::Int(int @ (0 | 1)) => Some(*int == 1),
     DType: Attribute::Int(code) => DType::from_onnx(*code),
     f32: Attribute::Float(float) => Some(*float),
     String: Attribute::String(string) => Some(string.clone()),

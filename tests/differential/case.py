@@ -31,7 +31,9 @@ class Case:
         return {value.name: value.arrays[at] for value in self.given if not value.constant}
 
     def __str__(self):
-        return "\n".join([onnx.printer.to_text(self.model()), *(f"{at}: {self.feed(at)}" for at in self.runs)])
+        return "\n".join(
+            [onnx.printer.to_text(self.model()), *(f"{at}: {self.feed(at)}" for at in self.runs)]
+        )
 
     def has_float64(self):
         return any(node.has_float64() for node in self.nodes)

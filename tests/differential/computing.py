@@ -41,7 +41,9 @@ def binary(g):
 def divide(g):
     x, op = pick(g, NUMBERS), g.one_of("Div", "Div", "Mod", "Pow")
     choices = [0, 1, 2, 3] if op == "Pow" else [1, 2, 3] if x.dtype.kind == "u" else [-3, -1, 1, 2, 4]
-    other = viewed(g, drawn(g, thinned(g, x.shapes), lambda s: np.asarray(g.numbers.choice(choices, s), x.dtype)))
+    other = viewed(
+        g, drawn(g, thinned(g, x.shapes), lambda s: np.asarray(g.numbers.choice(choices, s), x.dtype))
+    )
     if op == "Mod":
         return g.add(op, x, other, fmod=int(x.dtype.kind == "f" or g.chance(0.5)))
     return g.add(op, x, other, rounds=x.dtype.kind == "f")
@@ -63,7 +65,9 @@ def cast(g):
 
 
 def reduce(g):
-    op = "Reduce" + g.one_of(*"Sum Sum Max Min Mean Prod L1 L2 SumSquare LogSumExp".split())
+    op = "Reduce" + g.one_of(
+        *["Sum", "Sum", "Max", "Min", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSumExp"]
+    )
     rounds = op in ("ReduceMean", "ReduceL2", "ReduceLogSumExp")
     x = pick(g, FLOATS if rounds else NUMBERS, empty=op in ("ReduceSum", "ReduceProd", "ReduceL1"))
     axes, keep = some_axes(g, x.rank, 0), g.one_of(0, 1)
@@ -133,8 +137,12 @@ def window(g, x, dilates=True):
     least = [min(sizes) for sizes in zip(*x.shapes, strict=True)][2:]
     kernel = [g.random.randint(1, min(3, dim + 1)) for dim in least]
     pads = [g.random.randrange(size) for size in kernel * 2]
-    dilations = [g.one_of(1, 2) if dilates and 2 * k - 1 <= dim else 1 for k, dim in zip(kernel, least, strict=True)]
-    require(all(k <= dim + a + b for k, dim, a, b in zip(kernel, least, pads, pads[len(least) :], strict=False)))
+    dilations = [
+        g.one_of(1, 2) if dilates and 2 * k - 1 <= dim else 1 for k, dim in zip(kernel, least, strict=True)
+    ]
+    require(
+        all(k <= dim + a + b for k, dim, a, b in zip(kernel, least, pads, pads[len(least) :], strict=False))
+    )
     strides = [g.one_of(1, 1, 2, 3) for _ in least]
     attributes = {"kernel_shape": kernel, "strides": strides, "dilations": dilations if dilates else None}
     if max(dilations) == 1 and all(map(int.__le__, strides, kernel)) and g.chance(0.25):
@@ -177,12 +185,23 @@ def resize(g):
     x, mode = pick(g, FLOATS, [4], empty=False), g.one_of("nearest", "linear")
     scales = fixed(g, [1, 1, g.one_of(0.5, 1, 2, 4), g.one_of(1, 2)], np.float32)
     coordinates = g.one_of("half_pixel", "asymmetric")
-    return g.add("Resize", x, None, scales, mode=mode, coordinate_transformation_mode=coordinates, rounds=mode == "linear")
+    return g.add(
+        "Resize",
+        x,
+        None,
+        scales,
+        mode=mode,
+        coordinate_transformation_mode=coordinates,
+        rounds=mode == "linear",
+    )
 
 
 def normalize(g):
     x = pick(g, FLOATS, range(1, 7), empty=False)
-    axis, op = some_axis(g, x.rank), g.one_of("Softmax", "LogSoftmax", "LayerNormalization", "BatchNormalization")
+    axis, op = (
+        some_axis(g, x.rank),
+        g.one_of("Softmax", "LogSoftmax", "LayerNormalization", "BatchNormalization"),
+    )
     # A large epsilon keeps a variance near zero from magnifying the rounding of the mean.
     if op == "LayerNormalization":
         gain, bias = (tensor(g, x.dtype, [shape[axis:] for shape in x.shapes]) for _ in "ab")

@@ -76,10 +76,14 @@ class Node:
 
     def has_float64(self):
         inner = (node for body in self.bodies for node in body.nodes)
-        return any(v.dtype == np.float64 for v in self.reads() + self.outputs) or any(map(Node.has_float64, inner))
+        return any(v.dtype == np.float64 for v in self.reads() + self.outputs) or any(
+            map(Node.has_float64, inner)
+        )
 
     def proto(self):
-        inputs, outputs = ([value.name if value else "" for value in part] for part in (self.inputs, self.outputs))
+        inputs, outputs = (
+            [value.name if value else "" for value in part] for part in (self.inputs, self.outputs)
+        )
         return helper.make_node(self.op, inputs, outputs, **self.attributes)
 
 

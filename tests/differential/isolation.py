@@ -35,7 +35,7 @@ def _serve(pipe, in_our_turn):
 
 
 class Child:
-    """Calls functions that return a fault's description, `NO_REFERENCE` or `None`, and starts anew after a crash."""
+    """Calls functions that return a fault, `NO_REFERENCE` or `None`. It starts anew after a crash."""
 
     def __init__(self):
         self.process = None

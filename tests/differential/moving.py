@@ -27,7 +27,9 @@ def movable(g, least=0):
 
 def transpose(g):
     x = movable(g, 2)
-    return g.add("Transpose", x, perm=g.one_of(None, *[g.random.sample(range(x.rank), x.rank)] * 4), moves=True)
+    return g.add(
+        "Transpose", x, perm=g.one_of(None, *[g.random.sample(range(x.rank), x.rank)] * 4), moves=True
+    )
 
 
 def slice_(g):
@@ -55,7 +57,9 @@ def split(g):
         return np.diff([0, *sorted(g.random.randint(0, shape[axis]) for _ in range(count - 1)), shape[axis]])
 
     if g.chance(0.3):
-        return g.add("Split", x, axis=axis, num_outputs=count if g.opset >= 18 else None, outputs=count, moves=True)
+        return g.add(
+            "Split", x, axis=axis, num_outputs=count if g.opset >= 18 else None, outputs=count, moves=True
+        )
     return g.add("Split", x, integers(g, drawn(g, x.shapes, sizes)), axis=axis, outputs=count, moves=True)
 
 
@@ -63,7 +67,9 @@ def concat(g):
     x = movable(g, 1)
     axis, parts = some_axis(g, x.rank), [x]
     for size in g.random.choices([None, None, 0, 1, 3], k=g.one_of(0, 1, 1, 2)):
-        parts.append(tensor(g, x.dtype, x.shapes if size is None else [resized(s, axis, size) for s in x.shapes]))
+        parts.append(
+            tensor(g, x.dtype, x.shapes if size is None else [resized(s, axis, size) for s in x.shapes])
+        )
     return g.add("Concat", *g.random.sample(parts, len(parts)), axis=axis, moves=True)
 
 
@@ -93,13 +99,17 @@ def change_rank(g):
 
 def expand(g):
     x, lead = movable(g), g.one_of((), (), (1,), (2,))
-    target = drawn(g, x.shapes, lambda s: [*lead, *(g.one_of(1, 2, 3) if d == 1 else g.one_of(1, d) for d in s)])
+    target = drawn(
+        g, x.shapes, lambda s: [*lead, *(g.one_of(1, 2, 3) if d == 1 else g.one_of(1, d) for d in s)]
+    )
     return g.add("Expand", x, integers(g, target), moves=True)
 
 
 def tile(g):
     x = movable(g, 1)
-    return g.add("Tile", x, integers(g, drawn(g, x.shapes, lambda s: [g.one_of(1, 1, 2, 3) for _ in s])), moves=True)
+    return g.add(
+        "Tile", x, integers(g, drawn(g, x.shapes, lambda s: [g.one_of(1, 1, 2, 3) for _ in s])), moves=True
+    )
 
 
 def identity(g):
@@ -170,7 +180,11 @@ def tuple_indices(g, x, distinct, batch=0):
         dims = shape[batch : batch + width]
         total, count = math.prod(dims), g.one_of(0, 1, 2, 3, 5)
         require(total > 0)
-        flat = g.numbers.permutation(total)[:count] if distinct else g.numbers.integers(0, total, (*shape[:batch], count))
+        flat = (
+            g.numbers.permutation(total)[:count]
+            if distinct
+            else g.numbers.integers(0, total, (*shape[:batch], count))
+        )
         return np.stack(np.unravel_index(flat, dims), -1) - np.multiply(dims, g.one_of(0, 1))
 
     return integers(g, drawn(g, x.shapes, draw))
@@ -194,7 +208,9 @@ def scatter(g):
     if g.chance(0.5):
         axis = some_axis(g, x.rank)
         indices = element_indices(g, x, axis, not reduction)
-        return g.add("ScatterElements", x, indices, tensor(g, x.dtype, indices.shapes), axis=axis, reduction=reduction)
+        return g.add(
+            "ScatterElements", x, indices, tensor(g, x.dtype, indices.shapes), axis=axis, reduction=reduction
+        )
     indices = tuple_indices(g, x, not reduction)
     shapes = [at[:-1] + shape[at[-1] :] for at, shape in zip(indices.shapes, x.shapes, strict=True)]
     return g.add("ScatterND", x, indices, tensor(g, x.dtype, shapes), reduction=reduction)

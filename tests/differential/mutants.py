@@ -13,7 +13,26 @@ from onnx.backend.test.loader import load_model_tests
 
 from harness import f32, i64, node_model, rand
 
-INTEGERS = [0, 0, 1, 2, 3, 7, -1, -1, -2, -9, 2**16, 2**31 - 1, 2**31, -(2**31), 2**32, 2**62, 2**63 - 1, -(2**63)]
+INTEGERS = [
+    0,
+    0,
+    1,
+    2,
+    3,
+    7,
+    -1,
+    -1,
+    -2,
+    -9,
+    2**16,
+    2**31 - 1,
+    2**31,
+    -(2**31),
+    2**32,
+    2**62,
+    2**63 - 1,
+    -(2**63),
+]
 FLOATS = [0.0, -1.0, 1e-30, 1e9, 1e30, -1e30, np.inf, -np.inf, np.nan]
 
 
@@ -33,9 +52,17 @@ def contrib_cases():
             [x, x, x, past, past, lengths, lengths + 1, rand(8, 8), rand(8, 8)],
             {"kv_num_heads": 2, "do_rotary": 1, "local_window_size": 2, "outputs": 3, **heads},
         ),
-        ("MultiHeadAttention", [x, x, x, rand(96), None, rand(1, 2, 3, 7), past, past], {"outputs": 3, **heads}),
+        (
+            "MultiHeadAttention",
+            [x, x, x, rand(96), None, rand(1, 2, 3, 7), past, past],
+            {"outputs": 3, **heads},
+        ),
         ("Attention", [x, rand(32, 96), rand(96), lengths], {"unidirectional": 0, **heads}),
-        ("RotaryEmbedding", [x, i64([[0, 1, 2]]), rand(8, 8), rand(8, 8)], {"rotary_embedding_dim": 16, **heads}),
+        (
+            "RotaryEmbedding",
+            [x, i64([[0, 1, 2]]), rand(8, 8), rand(8, 8)],
+            {"rotary_embedding_dim": 16, **heads},
+        ),
         ("MoE", [rand(3, 32), rand(3, 2), rand(2, 8, 32), None, rand(2, 32, 8)], {"k": 1}),
         (
             "QMoE",
@@ -44,10 +71,14 @@ def contrib_cases():
         ),
         ("SkipLayerNormalization", [x, x, vector, vector, vector], {"epsilon": 1e-5}),
         ("SkipSimplifiedLayerNormalization", [x, x, vector], {"epsilon": 1e-5}),
-        ("EmbedLayerNormalization", [lengths[None], None, rand(4, 32), rand(4, 32), None, vector, vector], {"outputs": 2}),
+        (
+            "EmbedLayerNormalization",
+            [lengths[None], None, rand(4, 32), rand(4, 32), None, vector, vector],
+            {"outputs": 2},
+        ),
         ("BiasGelu", [x, vector], {}),
         ("FusedMatMul", [x, x], {"transA": 0, "transB": 1, "transBatchA": 0, "alpha": 2.0}),
-    ]  # fmt: skip
+    ]
     return [node_model(op, inputs, domain="com.microsoft", **attributes) for op, inputs, attributes in cases]
 
 
@@ -60,12 +91,16 @@ def originals():
     by_operator = defaultdict(list)
     for case in cases:
         graph, inputs = case.model.graph, case.data_sets[0][0]
-        if len(graph.node) == 1 and all(isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in inputs):
+        if len(graph.node) == 1 and all(
+            isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in inputs
+        ):
             feed = {value.name: np.asarray(array) for value, array in zip(graph.input, inputs, strict=False)}
             by_operator[graph.node[0].op_type].append((case.model, feed))
     # Operators with more to break are drawn more often.
     lists = [*by_operator.values(), *([case] for case in contrib_cases())]
-    return lists, [max(len(m.graph.node[0].attribute) + len(feed) for m, feed in cases) or 1 for cases in lists]
+    return lists, [
+        max(len(m.graph.node[0].attribute) + len(feed) for m, feed in cases) or 1 for cases in lists
+    ]
 
 
 def break_attribute(draws, node, feed):
@@ -85,7 +120,11 @@ def break_attribute(draws, node, feed):
     elif attribute.type == AttributeProto.STRING:
         attribute.s = draws.choice([b"", b"%s%n", attribute.s[1:], attribute.s * 2, attribute.s[::-1]])
     elif attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
-        values, absurd = (attribute.ints, INTEGERS) if attribute.type == AttributeProto.INTS else (attribute.floats, FLOATS)
+        values, absurd = (
+            (attribute.ints, INTEGERS)
+            if attribute.type == AttributeProto.INTS
+            else (attribute.floats, FLOATS)
+        )
         values.extend([] if values else [1] * draws.choice([1, 2, 2, 4]))
         at, value = draws.randrange(len(values)), draws.choice(absurd)
         values[at : at + 1] = draws.choice([[value]] * 4 + [[], [values[at]] * 2])

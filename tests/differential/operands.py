@@ -77,7 +77,9 @@ def thinned(g, shapes):
     """Shapes that broadcast to these."""
     rank = len(shapes[0])
     ones, first = [g.chance(0.3) for _ in range(rank)], g.one_of(0, g.random.randint(0, rank))
-    return [tuple(1 if one else dim for one, dim in zip(ones, shape, strict=True))[first:] for shape in shapes]
+    return [
+        tuple(1 if one else dim for one, dim in zip(ones, shape, strict=True))[first:] for shape in shapes
+    ]
 
 
 def partner(g, x, dtype=None):
@@ -115,7 +117,9 @@ def some_axis(g, rank):
 
 
 def some_axes(g, rank, least=1):
-    return [axis - rank * g.one_of(0, 1) for axis in g.random.sample(range(rank), g.random.randint(least, rank))]
+    return [
+        axis - rank * g.one_of(0, 1) for axis in g.random.sample(range(rank), g.random.randint(least, rank))
+    ]
 
 
 def resized(shape, axis, size):

@@ -28,3 +28,10 @@ def test_mutants():
 @pytest.mark.parametrize("first", range(0, 20_000, 4000))
 def test_many_mutants(first):
     check_seeds(range(first, first + 4000))
+
+
+def test_a_crash_is_ours_only_in_our_turn():
+    crash = "import os, differential.isolation as i; {}; os.abort()"
+    with Child() as child:
+        assert child.verdict(exec, crash.format("pass")) == NO_REFERENCE
+        assert child.verdict(exec, crash.format("i.our_turn()")) == "crash with SIGABRT"

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import check, mlx_session, node_model, parse, rand
+from harness import assert_close, check, cpu_session, mlx_session, node_model, open_session, parse, rand
 
 
 def saved_product(folder, rows):
@@ -52,15 +52,24 @@ def test_damaged_external_data_fails_the_load(device, damage, rows, tmp_path):
         ((4, 2, 16), 7, 4, {}),
         ((4, 2, 16), 0, 4, {}),
         ((4, 2, 16), 8, 3, {}),
-        ((4, 2, 16), 8, 4, {"N": 2**31}),
-        ((4, 2, 16), 8, 4, {"K": 2**62}),
+        ((4, 2, 16), 8, 4, {"N": 2**31 - 1}),
+        ((4, 2, 16), 8, 4, {"K": 2**31 - 1}),
         ((4, 2, 16), 8, 4, {"bits": 8}),
         ((4, 2, 16), 8, 4, {"block_size": 16}),
     ],
 )
-def test_quantized_weights_that_do_not_fit_name_their_node(device, constant, codes, scales, zero_points, attributes):
+def test_quantized_weights_that_do_not_fit_name_their_node(
+    device, constant, codes, scales, zero_points, attributes
+):
     inputs = [rand(2, 64), rand(*codes, dtype=np.uint8), rand(scales), rand(zero_points, dtype=np.uint8)]
     attributes = {"K": 64, "N": 4, "bits": 4, "block_size": 32, **attributes}
     model, feed = node_model("MatMulNBits", inputs, domain="com.microsoft", constant=constant, **attributes)
     with pytest.raises(Exception, match=r'node "subject" \(MatMulNBits\)'):
         mlx_session(model, device).run(None, feed)
+
+
+@pytest.mark.parametrize("flag", [-1, 2, 2**32])
+@pytest.mark.parametrize("op", ["ReduceSum", "ArgMax"])
+def test_a_flag_that_is_neither_0_nor_1_means_what_it_does_to_the_cpu_provider(device, op, flag):
+    model, feed = node_model(op, [rand(2, 3)], keepdims=flag)
+    assert_close(open_session(model, device=device).run(None, feed), cpu_session(model).run(None, feed))

@@ -65,7 +65,9 @@ fn by_group(values: &Array, size: i64) -> Result<Array> {
         return repeated.contiguous();
     }
     let even = pad_to_multiple(&repeated, 2)?;
-    even.reshape(&[&even.shape()[..even.rank() - 1], &[even.dim(-1)? / 2, 2]].concat())?.move_axis(-1, 0)?.contiguous()
+    even.reshape(&[&even.shape()[..even.rank() - 1], &[even.dim(-1)? / 2, 2]].concat())?
+        .move_axis(-1, 0)?
+        .contiguous()
 }
 
 impl BlockWeights {

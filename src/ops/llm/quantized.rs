@@ -66,6 +66,8 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
         anyhow::Ok(node.prepared(given, format!("as {rows} by {width}"), shaped))
     };
     let given_codes = node.constant(1).is_none().then(|| node.shape(1)).transpose()?;
+    let given_scales = node.constant(2).is_none().then(|| node.shape(2)).transpose()?;
+    let has_no_scales = node.constant(2).is_some_and(|scales| scales.size() == 0);
     let codes = matrix(node, 1, BYTES, blocks * size * bits / 8)?;
     let zero_points = match node.dtype(3) {
         Ok(DType::U8) => {
@@ -83,6 +85,9 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
         .is_some_and(|dims| dims.contains(&0))
     {
         true => Array::full(&[x.size() as i64 / columns, rows], x.dtype(), 0),
+        false if has_no_scales || frame.get(given_scales).is_some_and(|dims| dims.contains(&0)) => {
+            bail!("the weights have no scales")
+        }
         false => product(),
     };
 
