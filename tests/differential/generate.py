@@ -87,7 +87,7 @@ def loop(g):
     grow(body, g.one_of(1, 2))
     scanned = [body.pool[-1]] if g.chance(0.5) else []
     results = [inputs[1] if g.chance(0.6) else condition(body), *(next_state(body, s) for s in inputs[2:])]
-    if states[0].rank and g.chance(0.2):
+    if states[0].rank and not scanned and g.chance(0.4):
         results[1] = body.add("Concat", results[1], inputs[2], axis=0, moves=True)
     graph = close(body, inputs, results + scanned)
     # With no iteration, the shape of a scanned output is whatever shape inference happened to find.
