@@ -1,6 +1,7 @@
 //! Every option, and where its value comes from.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
@@ -20,6 +21,7 @@ pub struct Config {
     pub device: Option<Device>,
     /// Operator types and node names.
     pub exclude: Vec<String>,
+    pub trace: Option<PathBuf>,
     pub verbose: bool,
     pub claim_debug: bool,
 }
@@ -64,6 +66,14 @@ const SETTINGS: &[Setting] = &[
         apply: |config, text| {
             config.exclude =
                 text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect();
+            Some(())
+        },
+    },
+    Setting {
+        name: "trace",
+        valid: "a file's path, in UTF-8",
+        apply: |config, text| {
+            config.trace = (!text.is_empty()).then(|| text.into());
             Some(())
         },
     },

@@ -19,6 +19,7 @@ mod rewrite;
 mod run;
 #[allow(unsafe_code)]
 mod sys;
+mod trace;
 
 use std::ffi::{c_char, c_int};
 use std::panic::{UnwindSafe, catch_unwind};

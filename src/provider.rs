@@ -1,18 +1,20 @@
 //! ONNX Runtime's callbacks, wired to the rest: bind, partition, rewrite, bind again, plan and run.
 
-use std::cell::RefCell;
 use std::ffi::CStr;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 
 use crate::bind::Rules;
 use crate::config::Config;
-use crate::ir::{Graph, Shape};
+use crate::ir::Graph;
 use crate::mlx::memory::Limit;
 use crate::mlx::{self, Backend, Device, Owned};
 use crate::ort::{Code, Context, Failure, Hardware, Logger, Offer, Provider};
+use crate::report::{CaptureRequest, Watch, facts};
 use crate::run::{Program, Weights};
+use crate::trace::{self, Trace};
 use crate::{budget, ops, partition, report, rewrite, run};
 
 const APPLE: u32 = 0x106b;
@@ -21,11 +23,14 @@ const NVIDIA: u32 = 0x10de;
 pub struct Mlx {
     config: Config,
     device: Device,
+    trace: Option<Trace>,
+    capture: Option<CaptureRequest>,
+    /// How many partitions have been compiled.
+    partitions: AtomicUsize,
 }
 
 pub struct Kernel {
     device: Device,
-    verbose: bool,
     loaded: Owned<Loaded>,
     /// One partition's runs queue, where interleaving them would only add up their memory.
     running: Mutex<()>,
@@ -33,8 +38,7 @@ pub struct Kernel {
 
 struct Loaded {
     program: Program,
-    /// The input shapes that the memory plan was last logged for.
-    reported: RefCell<Option<Vec<Shape>>>,
+    watch: Watch,
     /// Last, so that it trims the cache after the weights have gone into it.
     cache: budget::CacheShare,
 }
@@ -42,6 +46,10 @@ struct Loaded {
 impl Mlx {
     fn rules<'a>(&self, exclude: &'a [String]) -> Rules<'a> {
         Rules { find: ops::find, device: self.device, exclude }
+    }
+
+    fn flush_trace(&self) -> Result<()> {
+        self.trace.iter().try_for_each(Trace::flush).context("cannot write the trace")
     }
 
     /// Why each node cannot be ours, if it cannot.
@@ -79,6 +87,7 @@ impl Provider for Mlx {
             (None, Backend::Cpu) => Device::Cpu,
             (None, _) => Device::Gpu,
         };
+        let trace = config.trace.as_deref().map(Trace::open).transpose().map_err(invalid)?;
         let apply_budgets = || {
             if (device, backend) == (Device::CpuAsGpu, Backend::Cpu) {
                 budget::imitate_metal_cache()?;
@@ -89,7 +98,8 @@ impl Provider for Mlx {
         if backend != Backend::Metal && config.budgets.iter().any(|(limit, _)| *limit == Limit::Wired) {
             logger.warn(&format!("wired_limit_bytes has no effect on MLX's {backend} back end"));
         }
-        Ok(Self { config, device })
+        let capture = CaptureRequest::from_environment(device, backend, logger);
+        Ok(Self { config, device, trace, capture, partitions: AtomicUsize::new(0) })
     }
 
     fn claim(&self, offer: &Offer) -> Result<Vec<Vec<usize>>> {
@@ -104,10 +114,12 @@ impl Provider for Mlx {
             supported.push(!taken && refusal.is_none());
             if let Some(reason) = refusal.filter(|_| !taken) {
                 report::refusal(&self.config, node, &reason);
+                self.trace.iter().for_each(|trace| facts::refusal(trace, node, &reason));
             }
         }
         let groups = partition::partition(&offer.graph, &supported);
         report::claims(&self.config, self.device, &groups, supported.len());
+        self.flush_trace()?;
         Ok(groups)
     }
 
@@ -115,21 +127,29 @@ impl Provider for Mlx {
         mlx::on_owner(self.device, || {
             let mut weights = Weights::default();
             let load = |mut graph: Graph| {
+                let _span = trace::span("load");
+                let (partition, nodes) = (self.partitions.fetch_add(1, Ordering::Relaxed), graph.nodes.len());
                 let rewrites = rewrite::apply(&mut graph, &self.rules(&[]));
                 let program = Program::load(&graph, self.rules(&[]).bind(&graph)?, &mut weights)?;
                 report::compiled(&self.config, &program, &rewrites);
-                let loaded =
-                    Owned::new(Loaded { program, reported: RefCell::default(), cache: Default::default() });
-                Ok(Kernel {
-                    device: self.device,
+                self.trace
+                    .iter()
+                    .for_each(|trace| facts::partition(trace, partition, nodes, &program, &rewrites));
+                let (trace, capture) = (self.trace.clone(), self.capture.clone());
+                let watch = Watch {
+                    partition,
                     verbose: self.config.verbose,
-                    loaded,
-                    running: Mutex::default(),
-                })
+                    trace,
+                    capture,
+                    seen: Default::default(),
+                };
+                let loaded = Owned::new(Loaded { program, watch, cache: Default::default() });
+                Ok(Kernel { device: self.device, loaded, running: Mutex::default() })
             };
-            let kernels = partitions.into_iter().map(load).collect();
+            let kernels = trace::during(self.trace.as_ref(), || partitions.into_iter().map(load).collect());
             drop(weights);
             budget::trim_cache()?;
+            self.flush_trace()?;
             kernels
         })
     }
@@ -138,14 +158,8 @@ impl Provider for Mlx {
         mlx::ensure_usable()?;
         let _running = kernel.running.lock();
         mlx::on_owner(kernel.device, || {
-            let Loaded { program, reported, cache } = kernel.loaded.get();
-            if kernel.verbose {
-                let shapes = Some(run::input_shapes(program, context)?);
-                if reported.replace(shapes.clone()) != shapes {
-                    report::memory_plan(run::measure(program, context)?);
-                }
-            }
-            cache.watch(|| run::run(program, context))
+            let Loaded { program, watch, cache } = kernel.loaded.get();
+            watch.run(program, context, || cache.watch(|| run::run(program, context)))
         })
     }
 }

@@ -5,9 +5,10 @@ use std::cell::Cell;
 use anyhow::{Result, ensure};
 
 use super::array::List;
-use super::{Array, device, tally};
+use super::{Array, device, memory, tally};
 use crate::ir::DType;
 use crate::sys::mlx::*;
+use crate::trace;
 
 thread_local! {
     static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
@@ -24,10 +25,15 @@ fn begin(arrays: &[&Array]) -> Result<List> {
     List::new(arrays.iter().copied())
 }
 
+fn timed(name: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let _span = trace::span(name);
+    tally::evaluating(work).inspect(|()| memory::trace_counters())
+}
+
 /// Computes the arrays and waits. After a failure MLX reports them as done, so discard them.
 pub fn eval(arrays: &[&Array]) -> Result<()> {
     let list = begin(arrays)?;
-    tally::evaluating(|| call!(mlx_eval(list.0)))
+    timed("evaluate", || call!(mlx_eval(list.0)))
 }
 
 /// Stands for an evaluation in flight without holding any of its buffers.
@@ -39,13 +45,13 @@ pub fn eval_async(arrays: &[&Array]) -> Result<Ticket> {
     let scalar = Array::scalar(DType::Bool, false)?;
     let ticket = view!(mlx_copy(scalar.raw()))?;
     let list = begin(&[arrays, &[&ticket]].concat())?;
-    tally::evaluating(|| call!(mlx_async_eval(list.0)))?;
+    timed("submit", || call!(mlx_async_eval(list.0)))?;
     Ok(Ticket(ticket))
 }
 
 impl Ticket {
     pub fn wait(self) -> Result<()> {
-        tally::evaluating(|| call!(mlx_array_eval(self.0.raw())))
+        timed("wait", || call!(mlx_array_eval(self.0.raw())))
     }
 }
 

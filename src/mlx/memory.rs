@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::Result;
 
 use crate::sys::mlx::*;
+use crate::trace;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
@@ -53,6 +54,14 @@ pub fn peak_bytes() -> Result<usize> {
 
 pub fn cache_bytes() -> Result<usize> {
     read(mlx_get_cache_memory)
+}
+
+/// Adds a point to the trace's memory graph, if there is a trace.
+pub fn trace_counters() {
+    trace::counter(
+        "memory",
+        || serde_json::json!({ "active_bytes": active_bytes().ok(), "cache_bytes": cache_bytes().ok() }),
+    );
 }
 
 pub fn memory_limit() -> Result<usize> {

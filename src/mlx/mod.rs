@@ -8,6 +8,7 @@
 mod array;
 
 mod cache;
+mod capture;
 mod conv;
 mod cpu;
 mod device;
@@ -41,6 +42,7 @@ mod turns;
 
 pub use array::{Array, IntoArray};
 pub use cache::Patch;
+pub use capture::Capture;
 pub use conv::Window;
 pub use device::{Backend, Device, backend};
 pub use evaluate::{Ticket, eval, eval_async, without_evaluating};

@@ -63,6 +63,10 @@ pub(super) fn allocates(bytes: usize) {
     BUILT.set(Built { total_bytes, largest_bytes: built.largest_bytes.max(bytes) });
 }
 
+pub fn built() -> Built {
+    BUILT.get()
+}
+
 pub fn take_built() -> Built {
     BUILT.take()
 }

@@ -11,6 +11,7 @@ use super::array::{raw_dtype, raw_shape};
 use super::{Array, Device, eval, evaluate, guard, tally};
 use crate::ir::{DType, Number, Tensor, shape};
 use crate::sys::mlx::*;
+use crate::trace;
 
 /// The caller's bytes. They are cells because an input and an output may be the same buffer.
 pub type Memory<'a> = &'a [Cell<u8>];
@@ -70,6 +71,7 @@ impl Array {
         if self.is_on_host() {
             return self.to_tensor();
         }
+        let _span = trace::span("read back");
         let row_major = self.contiguous()?;
         eval(&[&row_major])?;
         tally::READ_BACKS.add(1);
@@ -151,6 +153,7 @@ impl<'a> Loans<'a> {
     pub fn copy(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
         // SAFETY: cells have the layout of bytes, and nothing writes them while this slice lives.
         let stored = unsafe { slice::from_raw_parts(memory.as_ptr().cast::<u8>(), memory.len()) };
+        let _span = trace::span_with("copy input", || serde_json::json!({ "bytes": stored.len() }));
         tally::COPIED_BYTES.add(stored.len());
         Array::filled(dtype, dims, |elements| {
             if dtype.bits() < 8 {

@@ -14,7 +14,7 @@ pub fn span(dim: i64, start: i64, end: i64, step: i64) -> Span {
         _ if dim == 0 => (0, 0),
         1.. => (from_end(start).clamp(0, dim), from_end(end).clamp(0, dim)),
         // The CPU provider reads the largest integers as "to the end" in either direction.
-        _ if end == i64::MAX || end == i32::MAX.into() => (from_end(start).clamp(0, dim - 1), -1),
+        _ if end == i64::MAX || end == i64::from(i32::MAX) => (from_end(start).clamp(0, dim - 1), -1),
         _ => (from_end(start).clamp(0, dim - 1), from_end(end).clamp(-1, dim - 1)),
     };
     let distance = ((end - start) * step.signum()).max(0);

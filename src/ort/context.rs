@@ -50,6 +50,14 @@ pub(super) unsafe fn tensor<'a>(value: *const OrtValue) -> Result<Input<'a>> {
 }
 
 impl Context {
+    /// Warns in the session's log.
+    pub fn warn(&self, message: &str) {
+        let mut logger = std::ptr::null();
+        if ort!(KernelContext_GetLogger(self.0, &mut logger)).is_ok() {
+            super::Logger(logger).warn(message);
+        }
+    }
+
     pub fn input(&self, index: usize) -> Result<Input<'_>> {
         let value = get!(KernelContext_GetInput(self.0, index) -> ptr::null::<OrtValue>())?;
         // SAFETY: inputs live as long as the context.

@@ -13,7 +13,7 @@ mod placement;
 mod tests;
 mod view_map;
 
-pub use footprint::{Footprint, Sizes, worth_detaching};
+pub use footprint::{Buffer, Footprint, Sizes, Timeline, worth_detaching};
 pub use order::order;
 pub use view_map::ViewMap;
 

@@ -15,6 +15,7 @@ use crate::ir::Shape;
 use crate::mlx::{Array, Loans, Memory, tally};
 use crate::ort::{Context, Input};
 use crate::planner::InPlace;
+use crate::trace;
 
 /// Below this, copying an input is cheaper than wrapping it.
 const LEAST_BORROWED_BYTES: usize = 64 << 10;
@@ -52,7 +53,7 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
     // Declared first and so dropped last: after `loans` has waited for the device, also on errors.
     let mut pins = HashMap::new();
     let loans = Loans::default();
-    let clock = tally::BuildClock::start();
+    let clock = (tally::BuildClock::start(), trace::span("build"));
     tally::take_built();
 
     let lent = lend(program, context, &loans)?;
@@ -85,5 +86,6 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
     let deliveries: Vec<_> = outputs.into_iter().enumerate().map(delivery).try_collect()?;
     drop(clock);
     pacer.into_inner().finish(deliveries.iter().flat_map(Delivery::arrays).collect())?;
+    let _span = trace::span("copy outputs");
     Delivery::complete(deliveries)
 }

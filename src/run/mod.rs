@@ -10,6 +10,6 @@ mod step;
 mod weights;
 
 pub use io::{input_shapes, run};
-pub use measure::measure;
+pub use measure::{measure, observe};
 pub use program::Program;
 pub use weights::Weights;

@@ -58,6 +58,20 @@ impl Program {
         &self.plan
     }
 
+    pub fn flow(&self) -> &Dataflow {
+        &self.flow
+    }
+
+    /// The name and operator of a step's node.
+    pub fn node(&self, step: usize) -> (&str, &str) {
+        let (name, op_type) = &self.steps[step].node;
+        (name, op_type)
+    }
+
+    pub fn bodies(&self) -> impl Iterator<Item = &Self> {
+        self.steps.iter().flat_map(|step| &step.bodies)
+    }
+
     /// Names the node that makes an output, for errors.
     pub(super) fn maker_of(&self, output: usize) -> String {
         let maker = self.flow.steps.iter().position(|step| step.writes.contains(&self.flow.outputs[output]));

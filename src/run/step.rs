@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::{Program, Weights};
+use super::{Program, Weights, measure};
 use crate::bind::{Datum, Entry, Frame, Lowering, Need, Preparation, RunBody, Source};
 use crate::ir::{DType, Graph, Node, Shape, Tensor, ValueId, panic_error, shape};
 use crate::mlx::Array;
@@ -99,6 +99,8 @@ impl Fetch {
 pub(super) struct Step {
     /// Names the node in errors.
     pub label: String,
+    /// The node's name and operator, for reports.
+    pub node: (String, String),
     pub operands: Vec<Option<(Fetch, Need)>>,
     /// `None` for outputs that nothing uses.
     pub outputs: Vec<Option<(ValueId, DType)>>,
@@ -129,6 +131,7 @@ impl Step {
         };
         Ok(Self {
             label: node.to_string(),
+            node: (node.name.clone(), node.op_type.clone()),
             operands,
             outputs: node.outputs.iter().map(output).collect(),
             lowering,
@@ -156,6 +159,7 @@ impl Step {
                     slots[value] = Slot::Live(typed);
                 }
             }
+            measure::note(self, slots);
             Ok(())
         };
         catch_unwind(AssertUnwindSafe(build))

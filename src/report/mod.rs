@@ -1,9 +1,15 @@
 //! What ran where, and why.
 
+mod capture;
+pub mod facts;
+mod watch;
+
 use std::io::Write;
 
 use anyhow::Result;
+pub use capture::CaptureRequest;
 use log::Level;
+pub use watch::Watch;
 
 use crate::budget;
 use crate::config::Config;

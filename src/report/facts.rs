@@ -1,0 +1,82 @@
+//! What `ort-mlx explain` reads: a session's refusals, partitions and memory plans, as trace events.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::ir::Node;
+use crate::planner::{Buffer, Footprint, Sizes};
+use crate::run::Program;
+use crate::trace::Trace;
+
+fn node((name, op_type): (&str, &str)) -> Value {
+    json!({ "name": name, "op_type": op_type })
+}
+
+pub fn refusal(trace: &Trace, refused: &Node, reason: &anyhow::Error) {
+    let node = node((&refused.name, &refused.op_type));
+    trace.instant("refusal", json!({ "node": node, "reason": format!("{reason:#}") }));
+}
+
+/// `nodes` is their number before the rewrites.
+pub fn partition(trace: &Trace, number: usize, nodes: usize, program: &Program, rewrites: &[&str]) {
+    let steps = &program.plan().steps;
+    let facts = json!({
+        "partition": number,
+        "nodes": nodes,
+        "steps": steps.len(),
+        "host_steps": steps.iter().filter(|step| step.on_host).count(),
+        "rewrites": rewrites.iter().counts(),
+        "read_backs": read_backs(program),
+        "has_bodies": program.bodies().next().is_some(),
+    });
+    trace.instant("partition", facts);
+}
+
+fn read_backs(program: &Program) -> Vec<Value> {
+    let steps = &program.flow().steps;
+    let own = program.plan().read_backs.iter().filter_map(|value| {
+        let maker = steps.iter().position(|step| step.writes.contains(value))?;
+        Some(node(program.node(maker)))
+    });
+    own.chain(program.bodies().flat_map(read_backs)).collect()
+}
+
+pub fn memory_plan(trace: &Trace, number: usize, program: &Program, sizes: &Sizes) {
+    let (flow, plan) = (program.flow(), program.plan());
+    let timeline = plan.timeline(flow, sizes);
+    let mut last_use = vec![0; flow.value_count];
+    for (index, step) in flow.steps.iter().enumerate() {
+        step.uses().chain(step.writes.iter().copied()).for_each(|value| last_use[value] = index);
+    }
+    flow.outputs.iter().for_each(|&value| last_use[value] = flow.steps.len().saturating_sub(1));
+    let written = flow
+        .steps
+        .iter()
+        .enumerate()
+        .flat_map(|(index, step)| step.writes.iter().map(move |&value| (index, value)));
+    let views = written
+        .filter(|&(_, value)| plan.roots[value] != value)
+        .into_group_map_by(|&(_, value)| plan.roots[value]);
+
+    let buffer = |&Buffer { root, bytes, first, last }: &Buffer| {
+        let views = views
+            .get(&root)
+            .into_iter()
+            .flatten()
+            .filter(|&&(made, view)| made <= last && last_use[view] >= first);
+        let view = |&(made, view): &(usize, usize)| json!({ "first": made.max(first), "last": last_use[view].min(last), "bytes": sizes.values[view] });
+        let views = views.map(view).collect_vec();
+        json!({ "node": node(program.node(first)), "bytes": bytes, "first": first, "last": last, "views": views })
+    };
+    let Footprint { peak_bytes, unreused_bytes, view_bytes, .. } = timeline.footprint;
+    let facts = json!({
+        "partition": number,
+        "peak_bytes": peak_bytes,
+        "unreused_bytes": unreused_bytes,
+        "view_bytes": view_bytes,
+        "peak_node": timeline.step_bytes.iter().position(|&bytes| bytes == peak_bytes).map(|step| node(program.node(step))),
+        "step_bytes": timeline.step_bytes,
+        "buffers": timeline.buffers.iter().map(buffer).collect_vec(),
+    });
+    trace.instant("memory plan", facts);
+}
