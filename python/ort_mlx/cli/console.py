@@ -1,0 +1,75 @@
+"""Errors, progress and text."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+# What a command found. It is printed as JSON, or by the command's `render`.
+Report = dict[str, Any]
+
+
+class CommandError(Exception):
+    """A failure that the user can act on, shown as one line."""
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """For calls into ONNX Runtime, protobuf and NumPy, whose errors share no narrower class."""
+    try:
+        yield
+    except CommandError:
+        raise
+    except Exception as error:
+        raise CommandError(f"{what}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Names the work on standard error, if it takes long enough to wonder."""
+    timer = threading.Timer(1, lambda: print(f"{one_line(activity)}...", file=sys.stderr, flush=True))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def one_line(text: str) -> str:
+    """Keeps line breaks and terminal codes in a model's names from acting."""
+    return "".join(char if char.isprintable() else " " for char in text).strip()
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def node_label(node: Report) -> str:
+    return one_line(f'"{node["name"]}" ({node["op_type"]})')
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Indented lines with aligned columns."""
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in cells]
+
+
+def input_lines(inputs: Sequence[Report]) -> list[str]:
+    """Inputs that are alike, such as a decoder's caches, share a line."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for one in inputs:
+        alike.setdefault((f"{one['dtype']}{one['shape']}", one["source"]), []).append(one["name"])
+    rows = [
+        (names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), *about)
+        for about, names in alike.items()
+    ]
+    return ["Inputs", *table(rows), ""] if rows else []

@@ -1,0 +1,123 @@
+"""Draws the memory plan: the bytes in use at each step, and below that each root buffer's lifetime."""
+
+import warnings
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from .console import CommandError, Report, counted, failing_as, node_label, one_line, size
+
+BUFFER, VIEW, PEAK, INK = "#4c86b8", "#f2a900", "#c8362b", "#444444"
+# Smaller buffers, as a share of the peak, would only be noise.
+LEAST_SHARE = 1 / 1024
+
+
+def draw(plans: list[Report], title: str, path: Path) -> None:
+    """The partitions follow each other, in the order in which they ran."""
+    step_bytes: list[int] = []
+    buffers: list[Report] = []
+    starts = []
+    for plan in plans:
+        starts.append(start := len(step_bytes))
+        step_bytes += plan["step_bytes"]
+        for buffer in plan["buffers"]:
+            buffers.append(
+                _shifted(buffer, start) | {"views": [_shifted(one, start) for one in buffer["views"]]}
+            )
+    if not any(step_bytes):
+        raise CommandError("there is nothing to plot, because MLX allocates no buffer for this model")
+    peak = max(step_bytes)
+    peak_step = step_bytes.index(peak)
+    peak_node = max(plans, key=lambda plan: plan["peak_bytes"])["peak_node"]
+
+    figure = Figure(figsize=(13, 7.5), layout="constrained")
+    total, lives = figure.subplots(2, sharex=True, height_ratios=(1, 2))
+    heading = f"{one_line(title)}: activations peak at {size(peak)}"
+    figure.suptitle(heading, x=0.01, ha="left", fontsize=15, weight="bold", parse_math=False)
+    total.set_title(f"in step {peak_step}, {node_label(peak_node)}", loc="left", color=PEAK, parse_math=False)
+    _draw_total(total, step_bytes, peak_step)
+    _draw_lifetimes(lives, buffers, peak, peak_step, len(step_bytes))
+    for axes in (total, lives):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#e6e6e6")
+        axes.set_axisbelow(True)
+        axes.axvline(peak_step + 0.5, color=PEAK, linewidth=0.8, linestyle="--", zorder=1)
+        for start in starts[1:]:
+            axes.axvline(start, color="#bbbbbb", linewidth=0.8, zorder=0)
+    lives.set_xlim(-len(step_bytes) / 100, len(step_bytes) * 1.01)
+    lives.xaxis.set_major_locator(MaxNLocator(integer=True))
+    lives.set_xlabel("Step" + (" (grey lines part the partitions)" if starts[1:] else ""))
+    keys = [
+        Patch(color=BUFFER, label="Root buffer, from its first step to its last"),
+        Patch(color=PEAK, label="Live at the peak"),
+        Line2D([], [], color=VIEW, linewidth=2.5, label="A view of it is in use"),
+    ]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
+    with failing_as(f"cannot write {path}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+
+
+def _shifted(life: Report, steps: int) -> Report:
+    return life | {"first": life["first"] + steps, "last": life["last"] + steps}
+
+
+def _draw_total(axes: Axes, step_bytes: list[int], peak_step: int) -> None:
+    peak = step_bytes[peak_step]
+    axes.stairs(step_bytes, fill=True, color=BUFFER, alpha=0.35)
+    axes.stairs(step_bytes, color=BUFFER, linewidth=0.8)
+    axes.plot(peak_step + 0.5, peak, "o", color=PEAK)
+    axes.set_yticks([peak * quarter / 4 for quarter in range(5)])
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda count, _: size(count)))
+    axes.set(ylim=(0, peak * 1.08), ylabel="In use, with scratch")
+
+
+def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int, steps: int) -> None:
+    """A band for each power of two, with a lane for each buffer of that size that is live at once."""
+    shown = [buffer for buffer in buffers if buffer["bytes"] >= peak * LEAST_SHARE]
+    bands: dict[int, list[Report]] = {}
+    for buffer in shown:
+        bands.setdefault((buffer["bytes"] - 1).bit_length(), []).append(buffer)
+    # Even a single step stays visible, and apart from the next buffer in its lane.
+    least, floor, ticks = steps / 500, 0.0, {}
+    for _, members in sorted(bands.items()):
+        ends: list[float] = []
+        lanes = []
+        for buffer in members:
+            lane = next((lane for lane, end in enumerate(ends) if end <= buffer["first"]), len(ends))
+            ends[lane : lane + 1] = [buffer["last"] + 1]
+            lanes.append(lane)
+        # A band of many lanes, such as a decoder's caches, gets thinner ones.
+        pitch = min(1.0, 8 / len(ends))
+        rows = [floor + lane * pitch for lane in lanes]
+        colours = [PEAK if one["first"] <= peak_step <= one["last"] else BUFFER for one in members]
+        for colour in (BUFFER, PEAK):
+            bars = [(row, one) for row, one, own in zip(rows, members, colours, strict=True) if own == colour]
+            _bars(axes, bars, 0.8 * pitch, least, colour)
+        views = [(row, view) for row, one in zip(rows, members, strict=True) for view in one["views"]]
+        _bars(axes, views, 0.3 * pitch, least, VIEW)
+        low, high = (size(pick(one["bytes"] for one in members)) for pick in (min, max))
+        label = high if low == high else f"{low} to {high}"
+        ticks[floor + len(ends) * pitch / 2] = f"{len(members)} of {label}"
+        floor += len(ends) * pitch + 0.8
+        axes.axhline(floor - 0.5, color="#dddddd", linewidth=0.8)
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.tick_params(axis="y", length=0, grid_alpha=0)
+    axes.set_ylim(-0.5, max(floor - 0.5, 1))
+    hidden = len(buffers) - len(shown)
+    omitted = f" ({hidden} below {size(peak * LEAST_SHARE)} are left out)" if hidden else ""
+    axes.set_title(
+        f"Lifetimes of {counted(len(shown), 'root buffer')}, by size{omitted}", loc="left", color=INK
+    )
+
+
+def _bars(axes: Axes, lives: list[tuple[float, Report]], height: float, least: float, colour: str) -> None:
+    rows: dict[float, list[tuple[float, float]]] = {}
+    for row, life in lives:
+        rows.setdefault(row, []).append((life["first"], max(life["last"] + 0.9 - life["first"], least)))
+    for row, spans in rows.items():
+        axes.broken_barh(spans, (row, height), facecolor=colour, linewidth=0, zorder=2)
