@@ -1,5 +1,8 @@
 """Draws the memory plan: the bytes in use at each step, and below that each root buffer's lifetime."""
 
+import bisect
+import itertools
+import math
 import warnings
 from pathlib import Path
 
@@ -7,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter
 
 from .console import CommandError, Report, counted, failing_as, node_label, one_line, size
 
@@ -34,23 +37,32 @@ def draw(plans: list[Report], title: str, path: Path) -> None:
     peak_step = step_bytes.index(peak)
     peak_node = max(plans, key=lambda plan: plan["peak_bytes"])["peak_node"]
 
+    edges = _edges(len(step_bytes), buffers)
+    middle = (edges[peak_step] + edges[peak_step + 1]) / 2
+    scratch = peak - sum(one["bytes"] for one in buffers if one["first"] <= peak_step <= one["last"])
+
     figure = Figure(figsize=(13, 7.5), layout="constrained")
     total, lives = figure.subplots(2, sharex=True, height_ratios=(1, 2))
     heading = f"{one_line(title)}: activations peak at {size(peak)}"
     figure.suptitle(heading, x=0.01, ha="left", fontsize=15, weight="bold", parse_math=False)
-    total.set_title(f"in step {peak_step}, {node_label(peak_node)}", loc="left", color=PEAK, parse_math=False)
-    _draw_total(total, step_bytes, peak_step)
-    _draw_lifetimes(lives, buffers, peak, peak_step, len(step_bytes))
+    place = f"in step {peak_step}, {node_label(peak_node)}"
+    place += f", whose scratch is {size(scratch)} of that" if scratch > 0 else ""
+    total.set_title(place, loc="left", color=PEAK, parse_math=False)
+    _draw_total(total, step_bytes, edges)
+    total.plot(middle, peak, "o", color=PEAK)
+    _draw_lifetimes(lives, buffers, peak, peak_step, edges)
     for axes in (total, lives):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#e6e6e6")
         axes.set_axisbelow(True)
-        axes.axvline(peak_step + 0.5, color=PEAK, linewidth=0.8, linestyle="--", zorder=1)
+        axes.axvline(middle, color=PEAK, linewidth=0.8, linestyle="--", zorder=1)
         for start in starts[1:]:
-            axes.axvline(start, color="#bbbbbb", linewidth=0.8, zorder=0)
-    lives.set_xlim(-len(step_bytes) / 100, len(step_bytes) * 1.01)
-    lives.xaxis.set_major_locator(MaxNLocator(integer=True))
-    lives.set_xlabel("Step" + (" (grey lines part the partitions)" if starts[1:] else ""))
+            axes.axvline(edges[start], color="#bbbbbb", linewidth=0.8, zorder=0)
+    lives.set_xlim(-0.01, 1.01)
+    ticks = sorted({min(bisect.bisect(edges, tenth / 10), len(step_bytes)) - 1 for tenth in range(11)})
+    lives.set_xticks([(edges[step] + edges[step + 1]) / 2 for step in ticks], list(map(str, ticks)))
+    parted = "; grey lines part the partitions" if starts[1:] else ""
+    lives.set_xlabel(f"Step (those that allocate more are wider{parted})")
     keys = [
         Patch(color=BUFFER, label="Root buffer, from its first step to its last"),
         Patch(color=PEAK, label="Live at the peak"),
@@ -66,24 +78,33 @@ def _shifted(life: Report, steps: int) -> Report:
     return life | {"first": life["first"] + steps, "last": life["last"] + steps}
 
 
-def _draw_total(axes: Axes, step_bytes: list[int], peak_step: int) -> None:
-    peak = step_bytes[peak_step]
-    axes.stairs(step_bytes, fill=True, color=BUFFER, alpha=0.35)
-    axes.stairs(step_bytes, color=BUFFER, linewidth=0.8)
-    axes.plot(peak_step + 0.5, peak, "o", color=PEAK)
+def _edges(steps: int, buffers: list[Report]) -> list[float]:
+    """Where each step starts, from 0 to 1. Even steps would give most of the page to shape arithmetic."""
+    allocated = [0] * steps
+    for buffer in buffers:
+        allocated[buffer["first"]] += buffer["bytes"]
+    widths = [math.sqrt(count) for count in allocated]
+    least = max(sum(widths), 1) / steps / 6
+    edges = list(itertools.accumulate((width + least for width in widths), initial=0.0))
+    return [edge / edges[-1] for edge in edges]
+
+
+def _draw_total(axes: Axes, step_bytes: list[int], edges: list[float]) -> None:
+    peak = max(step_bytes)
+    axes.stairs(step_bytes, edges, fill=True, color=BUFFER, alpha=0.35)
+    axes.stairs(step_bytes, edges, color=BUFFER, linewidth=0.8)
     axes.set_yticks([peak * quarter / 4 for quarter in range(5)])
     axes.yaxis.set_major_formatter(FuncFormatter(lambda count, _: size(count)))
     axes.set(ylim=(0, peak * 1.08), ylabel="In use, with scratch")
 
 
-def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int, steps: int) -> None:
+def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int, edges: list[float]) -> None:
     """A band for each power of two, with a lane for each buffer of that size that is live at once."""
     shown = [buffer for buffer in buffers if buffer["bytes"] >= peak * LEAST_SHARE]
     bands: dict[int, list[Report]] = {}
     for buffer in shown:
         bands.setdefault((buffer["bytes"] - 1).bit_length(), []).append(buffer)
-    # Even a single step stays visible, and apart from the next buffer in its lane.
-    least, floor, ticks = steps / 500, 0.0, {}
+    floor, ticks = 0.0, {}
     for _, members in sorted(bands.items()):
         ends: list[float] = []
         lanes = []
@@ -97,12 +118,12 @@ def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int
         colours = [PEAK if one["first"] <= peak_step <= one["last"] else BUFFER for one in members]
         for colour in (BUFFER, PEAK):
             bars = [(row, one) for row, one, own in zip(rows, members, colours, strict=True) if own == colour]
-            _bars(axes, bars, 0.8 * pitch, least, colour)
+            _bars(axes, bars, 0.8 * pitch, edges, colour)
         views = [(row, view) for row, one in zip(rows, members, strict=True) for view in one["views"]]
-        _bars(axes, views, 0.3 * pitch, least, VIEW)
+        _bars(axes, views, 0.3 * pitch, edges, VIEW)
         low, high = (size(pick(one["bytes"] for one in members)) for pick in (min, max))
         label = high if low == high else f"{low} to {high}"
-        ticks[floor + len(ends) * pitch / 2] = f"{len(members)} of {label}"
+        ticks[floor + len(ends) * pitch / 2] = f"{label} ({len(members)})"
         floor += len(ends) * pitch + 0.8
         axes.axhline(floor - 0.5, color="#dddddd", linewidth=0.8)
     axes.set_yticks(list(ticks), list(ticks.values()))
@@ -115,9 +136,13 @@ def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int
     )
 
 
-def _bars(axes: Axes, lives: list[tuple[float, Report]], height: float, least: float, colour: str) -> None:
+def _bars(
+    axes: Axes, lives: list[tuple[float, Report]], height: float, edges: list[float], colour: str
+) -> None:
     rows: dict[float, list[tuple[float, float]]] = {}
     for row, life in lives:
-        rows.setdefault(row, []).append((life["first"], max(life["last"] + 0.9 - life["first"], least)))
+        start, end = edges[life["first"]], edges[life["last"] + 1]
+        # Even a short life stays visible, and apart from the next in its lane.
+        rows.setdefault(row, []).append((start, max(end - start - 0.001, 0.001)))
     for row, spans in rows.items():
         axes.broken_barh(spans, (row, height), facecolor=colour, linewidth=0, zorder=2)

@@ -80,15 +80,18 @@ class Usage:
     def _reaches(self, name: str, *places: tuple[str, int]) -> bool:
         return any((node.op_type, index) in places for node, index in self.uses(name))
 
+    def _known_dims(self, name: str) -> Dims:
+        return [*self.weights[name]] if name in self.weights else self.dims(name)
+
     def table_rows(self, name: str) -> int | None:
-        """The size of the smallest constant table that the value indexes."""
+        """The size of the smallest table that the value indexes, of those whose size is fixed."""
         rows = [
             dims[attribute(node, "axis", attribute(node, "gather_axis", 0))]
             for node, index in self.uses(name)
             if index in LOOKUPS.get(node.op_type, {})
-            and (dims := self.weights.get(node.input[LOOKUPS[node.op_type][index]]))
+            and (dims := self._known_dims(node.input[LOOKUPS[node.op_type][index]]))
         ]
-        return min(rows, default=None)
+        return min((count for count in rows if isinstance(count, int)), default=None)
 
     def is_length(self, name: str) -> bool:
         compared = [(op_type, index) for op_type in COMPARISONS for index in (0, 1)]
