@@ -6,6 +6,7 @@ The two sides take turns, and each figure is the least of its repeats.
 import argparse
 import importlib
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -27,7 +28,7 @@ Timer = Callable[[list[int], bool], float]
 class Ours:
     def __init__(self, session: Any, capacity: int) -> None:
         self.sequence = decoding.Decoding(session, capacity)
-        self.build_seconds: list[float] = []
+        self.steps: list[dict[str, int]] = []
 
     def __call__(self, tokens: list[int], restart: bool) -> float:
         if restart:
@@ -37,7 +38,7 @@ class Ours:
             self.sequence.step([tokens])
             seconds = time.perf_counter() - start
         if not restart:
-            self.build_seconds.append(moved["build_nanoseconds"] / 1e9)
+            self.steps.append(moved)
         return seconds
 
 
@@ -87,11 +88,15 @@ def main() -> None:
         _, decode = race([ours, Ours(session, 64)], 16, args.steps, args.repeats)
         report("A step at capacity", ("8192", "64"), decode)
     else:
-        prefill, decode = race([ours, MlxLm(args.precision, args.device)], args.prompt, args.steps, args.repeats)
+        prefill, decode = race(
+            [ours, MlxLm(args.precision, args.device)], args.prompt, args.steps, args.repeats
+        )
         report(f"Prefill of {args.prompt} tokens", ("ours", "mlx-lm"), prefill)
         report("A step", ("ours", "mlx-lm"), decode)
-    least, median = (1e3 * sorted(ours.build_seconds)[at] for at in (0, len(ours.build_seconds) // 2))
-    print(f"{'Binding and building':22} {least:.2f} ms a step (median {median:.2f} ms)")
+    totals = [step["build_nanoseconds"] / 1e6 for step in ours.steps]
+    own = [(step["build_nanoseconds"] - step["expansion_nanoseconds"]) / 1e6 for step in ours.steps]
+    for what, times in [("Our host time a step", own), ("With CPU expansions", totals)]:
+        print(f"{what:22} {min(times):.2f} ms, median {statistics.median(times):.2f} ms")
 
 
 if __name__ == "__main__":

@@ -43,10 +43,14 @@ class Chat:
         tokens = self.tokenizer.encode(text)
         if len(tokens) >= self.context:
             sys.exit(f"The conversation has outgrown --context {self.context}.")
-        cached = self.generator.get_sequence(0) if len(self.messages) > 1 else []
-        # A reply may be tokenized differently from how it was generated.
-        same = next((at for at, (a, b) in enumerate(zip(cached, tokens, strict=False)) if a != b), len(cached))
-        if same < len(cached):
+        same = 0
+        if len(self.messages) > 1:
+            # The last token picked was never run, and a reply may be tokenized in another way than it
+            # was generated.
+            cached = self.generator.get_sequence(0)[:-1]
+            same = next(
+                (at for at, (a, b) in enumerate(zip(cached, tokens, strict=False)) if a != b), len(cached)
+            )
             self.generator.rewind_to(same)
         self.generator.append_tokens(tokens[same:])
         return len(tokens) - same

@@ -128,6 +128,10 @@ impl Array {
 
     /// Like [`Self::slice_axis`] with a step of one, but never at the cost of a whole cache.
     pub fn part(&self, axis: i64, start: i64, len: i64) -> Result<Self> {
+        let is_deferred = matches!(self.lineage().cache, Some(Cache::Patched(..) | Cache::Remote(_)));
+        if start == 0 && len == self.dim(axis)? && !is_deferred {
+            return Ok(self.clone());
+        }
         let (mut spans, span) = (Span::whole(self.shape()), Span::new(start, len));
         ensure!(span.fits(self.dim(axis)?), "{self} has no {len} rows from {start} on");
         spans[self.axis(axis)?] = span;

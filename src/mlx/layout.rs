@@ -28,6 +28,9 @@ impl Array {
 
     /// `target` may have one -1.
     pub fn reshape(&self, target: &[i64]) -> Result<Self> {
+        if target == self.shape() {
+            return Ok(self.clone());
+        }
         let target = shape::reshaped(self.shape(), target)?;
         if *target == *self.shape() {
             return Ok(self.clone());

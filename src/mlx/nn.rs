@@ -10,6 +10,14 @@ use super::{Array, Device, Reduction, cpu, device, formula, guard, tally};
 use crate::ir::{DType, shape};
 use crate::sys::mlx::*;
 
+/// Like `kernel!`, for the calls that only a GPU has a kernel for.
+macro_rules! fast {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        Array::build(|result, stream| tally::expanding(|| call!($function(result, $($argument,)* stream))))
+            .and_then(Array::launched)
+    };
+}
+
 /// Which keys each query may see.
 #[derive(Clone, Copy)]
 pub enum Mask<'a> {
@@ -56,7 +64,7 @@ impl Array {
         }
         // Metal takes their strides as unsigned, so a reversed view would send it out of bounds.
         let (gain, bias) = (gain.map(Self::dense).transpose()?, bias.map(Self::dense).transpose()?);
-        kernel!(mlx_fast_layer_norm(
+        fast!(mlx_fast_layer_norm(
             self.raw(),
             gain.as_ref().map_or(ABSENT, Self::raw),
             bias.as_ref().map_or(ABSENT, Self::raw),
@@ -91,7 +99,7 @@ impl Array {
             return Ok(fast);
         }
         let gain = gain.map(Self::dense).transpose()?;
-        kernel!(mlx_fast_rms_norm(self.raw(), gain.as_ref().map_or(ABSENT, Self::raw), epsilon))
+        fast!(mlx_fast_rms_norm(self.raw(), gain.as_ref().map_or(ABSENT, Self::raw), epsilon))
     }
 
     /// Rotates pairs of `[batch, heads, length, size]`, each by its position over one of `periods`.
@@ -103,15 +111,7 @@ impl Array {
             if let Some(fast) = cpu::rope(x, periods, interleaved, first)? {
                 return Ok(fast);
             }
-            kernel!(mlx_fast_rope_dynamic(
-                x.raw(),
-                dims,
-                interleaved,
-                no_base,
-                1.0,
-                first.raw(),
-                periods.raw()
-            ))
+            fast!(mlx_fast_rope_dynamic(x.raw(), dims, interleaved, no_base, 1.0, first.raw(), periods.raw()))
         })
     }
 
@@ -177,7 +177,7 @@ impl Array {
         };
         let attend = |[q, k, v]: [&Self; 3]| {
             let (mode, sinks) = (mode.as_ptr(), sinks.map_or(ABSENT, Self::raw));
-            kernel!(mlx_fast_scaled_dot_product_attention(
+            fast!(mlx_fast_scaled_dot_product_attention(
                 q.raw(),
                 k.raw(),
                 v.raw(),

@@ -5,6 +5,8 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use super::Device;
+
 /// A running total for the whole process.
 pub struct Counter(AtomicU64);
 
@@ -17,6 +19,8 @@ pub static READ_BACKS: Counter = Counter::new();
 pub static COPIED_BYTES: Counter = Counter::new();
 /// Time spent binding inputs and building graphs, but not evaluating them.
 pub static BUILD_NANOSECONDS: Counter = Counter::new();
+/// The part of that in which MLX's CPU back end spelled out fused calls. On a GPU each is one node.
+pub static EXPANSION_NANOSECONDS: Counter = Counter::new();
 
 /// Every counter, by its public name. New ones go at the end.
 pub static COUNTERS: &[(&CStr, &Counter)] = &[
@@ -25,6 +29,7 @@ pub static COUNTERS: &[(&CStr, &Counter)] = &[
     (c"read_backs", &READ_BACKS),
     (c"copied_bytes", &COPIED_BYTES),
     (c"build_nanoseconds", &BUILD_NANOSECONDS),
+    (c"expansion_nanoseconds", &EXPANSION_NANOSECONDS),
 ];
 
 /// What the kernels built since [`take_built`] will allocate.
@@ -113,10 +118,18 @@ impl Drop for BuildClock {
     }
 }
 
-/// Stops the [`BuildClock`] for `work`.
+/// Stops the [`BuildClock`] for `work`, during which other runs may use theirs.
 pub(super) fn evaluating<R>(work: impl FnOnce() -> R) -> R {
-    let start = Instant::now();
+    let (start, before) = (Instant::now(), EVALUATING.get());
     let result = work();
-    EVALUATING.set(EVALUATING.get() + start.elapsed());
+    EVALUATING.set(before + start.elapsed());
+    result
+}
+
+/// Runs `call`, which builds one node on a GPU and a whole formula on the CPU.
+pub(super) fn expanding<R>(call: impl FnOnce() -> R) -> R {
+    let start = Device::current().evaluates_on_cpu().then(Instant::now);
+    let result = call();
+    EXPANSION_NANOSECONDS.add(start.map_or(0, |start| start.elapsed().as_nanos() as usize));
     result
 }

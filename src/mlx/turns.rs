@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
-use super::{Device, device};
+use super::{Device, device, tally};
 
 pub(super) type Job = Box<dyn FnOnce() + Send>;
 type Task = Coroutine<(), (), (), DefaultStack>;
@@ -86,7 +86,7 @@ pub fn step_aside() -> Result<()> {
     let running = unsafe { yielder.as_ref() }.context("no job is running")?;
     // Coming back out of this selects our device again.
     device::with(Device::current(), || {
-        running.suspend(());
+        tally::evaluating(|| running.suspend(()));
         Ok(())
     })?;
     YIELDER.set(yielder);

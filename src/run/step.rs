@@ -176,7 +176,12 @@ impl Step {
         let entry = |operand: &Option<(Fetch, Need)>| {
             operand.as_ref().map_or(Ok(Entry::Absent), |(fetch, need)| fetch.entry(form(*need), slots))
         };
-        Ok(Frame { entries: self.operands.iter().map(entry).try_collect()?, bodies })
+        // Collecting would grow the vector to a size that is slow to allocate.
+        let mut entries = Vec::with_capacity(self.operands.len());
+        for operand in &self.operands {
+            entries.push(entry(operand)?);
+        }
+        Ok(Frame { entries, bodies })
     }
 
     fn on_host(&self, plan: &StepPlan, slots: &[Slot], bodies: &dyn RunBody) -> Option<Tensor> {

@@ -89,6 +89,8 @@ def second_turn(tokenizer, start):
     for text in ("The capital of France is", " And the capital of Italy is"):
         generator.append_tokens(tokenizer.encode(text))
         generate(generator, 6)
+        # Otherwise genai never runs the last token that it picked, on any provider.
+        generator.get_logits()
     return [generator.get_sequence(0)]
 
 
@@ -113,13 +115,12 @@ def beam_search(tokenizer, start):
 @pytest.mark.parametrize("scenario", [unequal_prompts, second_turn, rewind, beam_search])
 @pytest.mark.parametrize("precision", ["int4", "fp32"])
 def test_genai_writes_the_cpu_providers_text(device, precision, scenario, shared):
-    if shared and scenario is beam_search:
-        pytest.skip("genai shares no buffer in a beam search of this model")
-
     def texts(model):
         def start(**options):
             parameters = og.GeneratorParams(model)
-            parameters.set_search_options(**{"max_length": 75, "past_present_share_buffer": shared, **options})
+            parameters.set_search_options(
+                **{"max_length": 75, "past_present_share_buffer": shared, **options}
+            )
             return og.Generator(model, parameters)
 
         tokenizer = og.Tokenizer(model)

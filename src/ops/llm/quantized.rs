@@ -33,13 +33,15 @@ fn linear(
     node.computes(move |frame| {
         let x = &frame[x];
         ensure!(x.dim(-1)? == columns, "cannot multiply {x} by weights for {columns} inputs");
-        let dims = [&x.shape()[..x.rank() - 1], &[rows]].concat();
-        let y = match x.size() {
-            0 => Array::full(&dims, x.dtype(), 0)?,
-            _ => product(frame, &x.with_rank(x.rank().max(2))?)?.reshape(&dims)?,
+        let mut dims = Shape::from_slice(x.shape());
+        dims[x.rank() - 1] = rows;
+        let y = match x.rank() {
+            _ if x.size() == 0 => Array::full(&dims, x.dtype(), 0)?,
+            1 => product(frame, &x.unsqueeze(0)?)?.reshape(&dims)?,
+            _ => product(frame, x)?.reshape(&dims)?,
         };
         let y = y.affine(None, frame.get(bias))?;
-        ensure!(y.shape() == dims, "the bias does not fit a product of {dims:?}");
+        ensure!(*y.shape() == *dims, "the bias does not fit a product of {dims:?}");
         Ok(y)
     })
 }
