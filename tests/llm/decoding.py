@@ -121,7 +121,8 @@ def small_decoder(layers=2, form="packed"):
         dims = f"float[batch, {KEY_HEADS}, {prefix}_rows, {HEAD_SIZE}]"
         return ", ".join(f'{dims} "{prefix}.{n}.{part}"' for n in range(layers) for part in ("key", "value"))
 
-    graph = f"""decoder (int64[batch, new] input_ids, int64[batch, all] attention_mask, {caches("past_key_values")})
+    graph = f"""decoder
+        (int64[batch, new] input_ids, int64[batch, all] attention_mask, {caches("past_key_values")})
         => (float[batch, new, {VOCABULARY}] logits, {caches("present")}) {{
         lengths = ReduceSum <keepdims = 0> (attention_mask, one)
         wide_last = Sub(lengths, one)

@@ -113,7 +113,7 @@ def test_a_failed_step_leaves_the_conversation_usable(device):
     with pytest.raises(Exception, match="index"):
         ours.step([[VOCABULARY]])
     ours.rewind(6)
-    with pytest.raises(Exception, match="(?i)shape"):
+    with pytest.raises(Exception, match=r"(?i)shape"):
         ours.step(prompt(1, 3))
     ours.rewind(6)
     step_both([ours, theirs], prompt(1, 2))

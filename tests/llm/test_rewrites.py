@@ -25,7 +25,8 @@ def dequantized_product(dtype, code_type, product, axis, block, zero_points):
     code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     graph = f"""g (float[rows, {inputs}] x) => (float[rows, 12] y) {{
         narrow = Cast <to = {code}> (x)
-        weights = DequantizeLinear <axis = {axis}, block_size = {block}> (codes, scales{", zeros" * zero_points})
+        weights = DequantizeLinear <axis = {axis}, block_size = {block}>
+            (codes, scales{", zeros" * zero_points})
         transposed = Transpose(weights)
         product = {product}
         y = Cast <to = 1> (product)

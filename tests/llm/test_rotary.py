@@ -38,7 +38,8 @@ def test_the_tables_tell_the_head_size_and_may_be_scaled(device):
 
 @pytest.mark.parametrize(("length", "positions"), [(1, [[7], [2]]), (3, [[9, 0, 3], [1, 2, 3]]), (3, [5])])
 def test_positions_computed_on_the_device(device, length, positions):
-    graph = f"""g (float[2, 4, n, 8] x, float[{", ".join("?" * np.ndim(positions))}] p) => (float[2, 4, n, 8] y) {{
+    graph = f"""g (float[2, 4, n, 8] x, float[{", ".join("?" * np.ndim(positions))}] p)
+        => (float[2, 4, n, 8] y) {{
         floored = Floor(p)
         ids = Cast <to = 7> (floored)
         y = com.microsoft.RotaryEmbedding(x, ids, cosines, sines)
