@@ -158,8 +158,10 @@ impl Array {
     pub fn worth_evaluating(&self) -> impl Iterator<Item = &Self> {
         let (whole, patches) = match &self.lineage().cache {
             Some(Cache::Patched(_, patches)) => (None, patches.as_slice()),
-            Some(Cache::Remote(_)) => (None, [].as_slice()),
-            _ => (Some(self), [].as_slice()),
+            // An evaluation holds its arrays until the device gets to it, and MLX copies a held buffer
+            // to update it.
+            Some(_) => (None, [].as_slice()),
+            None => (Some(self), [].as_slice()),
         };
         whole.into_iter().chain(patches.iter().map(|patch| &patch.rows))
     }

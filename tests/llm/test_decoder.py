@@ -103,6 +103,14 @@ def test_a_step_never_pays_for_the_capacity(form, cache, rows):
     assert large["peak_bytes"] < 4096 * ROW_BYTES
 
 
+def test_a_deep_model_updates_in_place_while_the_device_is_behind(device):
+    decoding = Decoding(mlx_session(small_decoder(12), device), 512)
+    with counting() as moved:
+        logits = decoding.step(prompt(1, 64))
+    assert moved["evaluations"] > 2
+    assert moved["copied_bytes"] == logits.nbytes + 2 * decoding.mask.nbytes
+
+
 def test_a_growing_cache_is_copied_out_once():
     assert cost_of_a_step(2, "packed", 0, 0)["cache_bytes"] == 4 * 301 * ROW_BYTES
 
