@@ -19,6 +19,8 @@ pub struct Config {
     pub budgets: Vec<(Limit, usize)>,
     /// `None` takes the GPU if there is one.
     pub device: Option<Device>,
+    /// `None` compiles for a GPU alone.
+    pub compile: Option<bool>,
     /// Operator types and node names.
     pub exclude: Vec<String>,
     pub trace: Option<PathBuf>,
@@ -58,6 +60,14 @@ const SETTINGS: &[Setting] = &[
             config.device =
                 [Device::Gpu, Device::Cpu, Device::CpuAsGpu].into_iter().find(|one| one.to_string() == text);
             (config.device.is_some() || text == "auto").then_some(())
+        },
+    },
+    Setting {
+        name: "compile",
+        valid: "auto, on or off",
+        apply: |config, text| {
+            config.compile = ["on", "off"].contains(&text).then_some(text == "on");
+            (config.compile.is_some() || text == "auto").then_some(())
         },
     },
     Setting {

@@ -130,7 +130,10 @@ impl Provider for Mlx {
                 let _span = trace::span("load");
                 let (partition, nodes) = (self.partitions.fetch_add(1, Ordering::Relaxed), graph.nodes.len());
                 let rewrites = rewrite::apply(&mut graph, &self.rules(&[]));
-                let program = Program::load(&graph, self.rules(&[]).bind(&graph)?, &mut weights)?;
+                let mut program = Program::load(&graph, self.rules(&[]).bind(&graph)?, &mut weights)?;
+                if self.config.compile.unwrap_or(self.device != Device::Cpu) {
+                    program.enable_compiling();
+                }
                 report::compiled(&self.config, &program, &rewrites);
                 self.trace
                     .iter()

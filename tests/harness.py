@@ -119,11 +119,24 @@ def assert_close(got, want, tolerance=None):
             np.testing.assert_array_equal(a, b)
 
 
+def eager_and_replayed(session, feed):
+    """Yields a first run's outputs, then those of a replay, traced on other data where that is valid."""
+    yield session.run(None, feed)
+    with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.Fail):
+        session.run(None, {name: np.asarray(np.flip(value)).copy() for name, value in feed.items()})
+    yield session.run(None, feed)
+
+
+def assert_gives(session, feed, want, tolerance=None):
+    for got in eager_and_replayed(session, feed):
+        assert_close(got, want, tolerance)
+
+
 def check(model, device, *feeds, tolerance=None):
     """Runs the feeds in order on one MLX session, against the CPU provider."""
     session, reference = mlx_session(model, device), cpu_session(model)
     for feed in feeds:
-        assert_close(session.run(None, feed), reference.run(None, feed), tolerance)
+        assert_gives(session, feed, reference.run(None, feed), tolerance)
     return session
 
 
@@ -170,19 +183,22 @@ def check_op(device, op, inputs, *, want=None, tolerance=None, **node):
         with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.NotImplemented):
             assert placement(open_session(model, device=device))[1]
         return
-    assert_close(mlx_session(model, device).run(None, feed), want, tolerance)
+    assert_gives(mlx_session(model, device), feed, want, tolerance)
     if len(inputs) > 1 and "constant" not in node:
         model, feed = node_model(op, inputs, constant=range(1, len(inputs)), **node)
-        assert_close(mlx_session(model, device).run(None, feed), want, tolerance)
+        assert_gives(mlx_session(model, device), feed, want, tolerance)
 
 
 def check_rejects(device, op, good, bad, message, **node):
     """Bad inputs give an error that names the node and the cause, and the session still works."""
     model, feed = node_model(op, good, **node)
     session = mlx_session(model, device)
-    with pytest.raises(Exception, match=rf'node "subject" \({op}\).*{message}'):
-        session.run(None, node_model(op, bad, **node)[1])
-    assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
+    want = cpu_session(model).run(None, feed)
+    # The second time, the bad inputs meet whatever was compiled for the good ones.
+    for _ in range(2):
+        with pytest.raises(Exception, match=rf'node "subject" \({op}\).*{message}'):
+            session.run(None, node_model(op, bad, **node)[1])
+        assert_gives(session, feed, want)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from harness import DEVICES, cpu_session, open_session, placement
+from harness import DEVICES, cpu_session, eager_and_replayed, open_session, placement
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -73,7 +73,8 @@ def test_standard_case(name):
         counted = True
         for device in DEVICES:
             session = open_session(model, device=device)
-            compare(session.run(None, feed), want, case)
+            for got in eager_and_replayed(session, feed):
+                compare(got, want, case)
             if left := placement(session)[1]:
                 fell_back["cpu" if device == "cpu" else "gpu"] = left
     if not counted:

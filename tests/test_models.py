@@ -50,7 +50,8 @@ def test_minilm_keeps_to_its_planned_peak_under_a_memory_limit(minilm, device, t
         session = mlx_session({minilm!r}, {device!r}, verbose=1)
         weights = ort_mlx.memory_stats()["active_bytes"]
         ort_mlx.reset_peak_memory()
-        np.save(os.environ["ANSWER"], session.run(None, tokens(8, 256))[0])
+        for _ in range(2):
+            np.save(os.environ["ANSWER"], session.run(None, tokens(8, 256))[0])
         print(weights, ort_mlx.memory_stats()["peak_bytes"])
     """
     free = in_new_process(run, {"ANSWER": str(tmp_path / "free")})

@@ -21,6 +21,7 @@ extern "C" {
 #define ORT_MLX_OPTION_CACHE_LIMIT_BYTES "cache_limit_bytes"
 #define ORT_MLX_OPTION_MEMORY_LIMIT_BYTES "memory_limit_bytes"
 #define ORT_MLX_OPTION_DEVICE "device"
+#define ORT_MLX_OPTION_COMPILE "compile"
 #define ORT_MLX_OPTION_EXCLUDE "exclude"
 #define ORT_MLX_OPTION_TRACE "trace"
 #define ORT_MLX_OPTION_VERBOSE "verbose"

@@ -194,7 +194,7 @@ impl Array {
     }
 
     pub fn scalar(dtype: DType, value: impl Into<Number>) -> Result<Self> {
-        Self::from_tensor(&Tensor::scalar(dtype, value))
+        Self::from_tensor(&Tensor::scalar(dtype, value))?.with_every_digit()
     }
 
     /// One value seen at every index, which takes no memory.

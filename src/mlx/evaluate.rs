@@ -5,7 +5,7 @@ use std::cell::Cell;
 use anyhow::{Result, ensure};
 
 use super::array::List;
-use super::{Array, device, memory, tally};
+use super::{Array, device, memory, replay, tally};
 use crate::ir::DType;
 use crate::sys::mlx::*;
 use crate::trace;
@@ -20,6 +20,7 @@ pub(super) fn is_allowed() -> bool {
 }
 
 fn begin(arrays: &[&Array]) -> Result<List> {
+    replay::note(|effects| effects.unrepeatable = true);
     ensure!(is_allowed(), "the value depends on data");
     tally::EVALUATIONS.add(1);
     List::new(arrays.iter().copied())

@@ -15,7 +15,7 @@ use crate::ir::{Number, shape};
 pub struct Check {
     /// A boolean scalar.
     pub failed: Array,
-    message: String,
+    pub message: String,
 }
 
 impl Check {

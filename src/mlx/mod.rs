@@ -37,6 +37,7 @@ mod scatter;
 mod search;
 mod spread;
 pub mod tally;
+mod replay;
 mod transfer;
 mod turns;
 
@@ -58,5 +59,6 @@ pub use random::Generator;
 pub use rank::Extreme;
 pub use reduce::Reduction;
 pub use sample::{Pixels, Taps};
+pub use replay::{Trace, take_effects};
 pub use transfer::{Loans, Memory};
 pub use turns::{step_aside, turn_is_over};

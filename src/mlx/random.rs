@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use anyhow::Result;
 
 use super::array::raw_shape;
-use super::{Array, evaluate, fused};
+use super::{Array, evaluate, fused, replay};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
 use crate::sys::mlx::*;
@@ -22,6 +22,7 @@ impl Generator {
     }
 
     fn next_key(&self) -> Result<Array> {
+        replay::note(|effects| effects.unrepeatable = true);
         let key = self.0.get();
         // A pass that only measures must not move a seeded sequence.
         self.0.set(key.wrapping_add(evaluate::is_allowed().into()));

@@ -21,6 +21,8 @@ pub static COPIED_BYTES: Counter = Counter::new();
 pub static BUILD_NANOSECONDS: Counter = Counter::new();
 /// The part of that in which MLX's CPU back end spelled out fused calls. On a GPU each is one node.
 pub static EXPANSION_NANOSECONDS: Counter = Counter::new();
+/// Segments traced for the compile cache.
+pub static RETRACES: Counter = Counter::new();
 
 /// Every counter, by its public name. New ones go at the end.
 pub static COUNTERS: &[(&CStr, &Counter)] = &[
@@ -30,6 +32,7 @@ pub static COUNTERS: &[(&CStr, &Counter)] = &[
     (c"copied_bytes", &COPIED_BYTES),
     (c"build_nanoseconds", &BUILD_NANOSECONDS),
     (c"expansion_nanoseconds", &EXPANSION_NANOSECONDS),
+    (c"retraces", &RETRACES),
 ];
 
 /// What the kernels built since [`take_built`] will allocate.

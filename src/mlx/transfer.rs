@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use anyhow::{Result, ensure};
 
 use super::array::{raw_dtype, raw_shape};
-use super::{Array, Device, eval, evaluate, guard, tally};
+use super::{Array, Device, eval, evaluate, guard, replay, tally};
 use crate::ir::{DType, Number, Tensor, shape};
 use crate::sys::mlx::*;
 use crate::trace;
@@ -25,6 +25,7 @@ impl Array {
         let (raw, mut data) = (raw_shape(dims)?, ptr::null_mut());
         let nbytes = shape::element_count(dims)? * dtype.size();
         guard::fits_in_memory(nbytes)?;
+        replay::note(|effects| effects.supplied_bytes += nbytes);
         let array = Self::build(|result, _| {
             call!(ort_mlx_array_allocate(result, &mut data, raw.as_ptr(), raw.len(), raw_dtype(dtype)))
         })?;
@@ -45,6 +46,7 @@ impl Array {
     pub(super) fn host_numbers(&self) -> Option<impl Iterator<Item = Number>> {
         // SAFETY: this handle keeps the bytes alive, and keeps MLX from overwriting them.
         let bytes = unsafe { slice::from_raw_parts(self.lineage().host_bytes?, self.nbytes()) };
+        replay::note(|effects| effects.peeked = true);
         Some(bytes.chunks_exact(self.dtype().size()).map(|element| self.dtype().decode(element)))
     }
 
@@ -69,6 +71,7 @@ impl Array {
     /// The elements on the host. Unless they came from there, this waits for the device.
     pub fn read_back(&self) -> Result<Tensor> {
         if self.is_on_host() {
+            replay::note(|effects| effects.peeked = true);
             return self.to_tensor();
         }
         let _span = trace::span("read back");

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::Program;
+use super::compile::{Built, Compiler};
 use super::pacer::Pacer;
 use super::step::{Slot, Step};
 use crate::bind::{Datum, RunBody};
@@ -26,6 +27,15 @@ impl RunBody for Bodies<'_> {
             self.pacer.borrow_mut().take_turns()?;
         }
         execute(&self.programs[index], inputs, self.pacer, &mut |_, _| Ok(()))
+    }
+}
+
+/// For passes that only build.
+pub(super) struct NoBodies;
+
+impl RunBody for NoBodies {
+    fn run_body(&self, _: usize, _: Vec<Datum>) -> Result<Vec<Datum>> {
+        bail!("a body cannot run here")
     }
 }
 
@@ -59,32 +69,56 @@ pub(super) fn execute(
     let mut root_bytes = vec![0; slots.len()];
     // Values that no evaluation has been given yet. In a loop body those include the inputs.
     let mut unscheduled = program.flow.inputs.clone();
+    let mut compiler = Compiler::new(program);
 
-    for (step, plan) in program.steps.iter().zip(&program.plan.steps) {
-        step.build(plan, &mut slots, &Bodies { programs: &step.bodies, pacer })?;
-        let bytes = tally::take_built().total_bytes;
+    let mut next = 0;
+    while let Some(step) = program.steps.get(next) {
+        let plan = &program.plan.steps[next];
+        let has_room = |bytes| pacer.borrow().has_room(bytes);
+        let replayed = compiler.as_mut().map(|compiler| compiler.replay(next, &mut slots, has_room));
+        let Built { steps: built, bytes, checks, sighting } = match replayed.transpose()?.flatten() {
+            Some(replayed) => replayed,
+            None => {
+                let given = compiler.as_ref().and_then(|compiler| compiler.before(next, &slots));
+                step.build(plan, &mut slots, &Bodies { programs: &step.bodies, pacer })?;
+                let bytes = tally::take_built().total_bytes;
+                let sighting = compiler.as_ref().zip(given);
+                let sighting = sighting.and_then(|(compiler, given)| compiler.accept(next, given, &slots, bytes));
+                Built { steps: next..next + 1, bytes, checks: Vec::new(), sighting }
+            }
+        };
+        let (steps, plans) = (&program.steps[built.clone()], &program.plan.steps[built.clone()]);
+        next = built.end;
+
         let must_follow = plan.in_place.iter().any(|update| update.after_readers);
         let admitted =
-            pacer.borrow_mut().admit(&step.label, bytes, must_follow, || arrays(&slots, &unscheduled));
-        if admitted? {
+            pacer.borrow_mut().admit(&step.label, bytes, must_follow, || arrays(&slots, &unscheduled))?;
+        if admitted {
             unscheduled.clear();
         }
-        for value in written(step) {
-            root_bytes[value] = array(&slots, value).map_or(0, |array| array.nbytes() as u64);
+        for (index, check) in checks {
+            pacer.borrow_mut().watch(check, &program.steps[index].label);
+        }
+        for &(value, dtype) in steps.iter().flat_map(|step| step.outputs.iter().flatten()) {
+            root_bytes[value] = slots[value].device_bytes(dtype);
             unscheduled.push(value);
         }
         for update in &plan.in_place {
             on_update(update, slots[update.result].datum().context("the update has no result")?)?;
         }
-        plan.release.iter().for_each(|&value| slots[value].release());
-        for detach in &plan.detach {
+        plans.iter().flat_map(|plan| &plan.release).for_each(|&value| slots[value].release());
+        for detach in plans.iter().flat_map(|plan| &plan.detach) {
             if detach_views(detach, &mut slots, &mut root_bytes[detach.root])? {
                 unscheduled.extend(&detach.views);
             }
         }
-        if plan.cut {
+        let cut = program.plan.steps[next - 1].cut;
+        if cut {
             pacer.borrow_mut().cut(arrays(&slots, &unscheduled))?;
             unscheduled.clear();
+        }
+        if let Some(compiler) = &mut compiler {
+            compiler.record(sighting, admitted, cut || next == program.steps.len());
         }
     }
     program.outputs.iter().map(|(fetch, _)| fetch.datum(&slots)).collect()
@@ -94,18 +128,14 @@ pub(super) fn written(step: &Step) -> impl Iterator<Item = ValueId> {
     step.outputs.iter().flatten().map(|&(value, _)| value)
 }
 
-fn array(slots: &[Slot], value: ValueId) -> Option<&Array> {
-    slots[value].datum()?.on_device()
-}
-
 fn arrays<'a>(slots: &'a [Slot], values: &[ValueId]) -> Vec<&'a Array> {
-    values.iter().filter_map(|&value| array(slots, value)).collect()
+    values.iter().filter_map(|&value| slots[value].array()).collect()
 }
 
 /// Replaces the views with copies if that frees enough, and says whether it did.
 fn detach_views(detach: &Detach, slots: &mut [Slot], root_bytes: &mut u64) -> Result<bool> {
     let views =
-        detach.views.iter().filter_map(|&view| Some((view, array(slots, view)?.clone()))).collect_vec();
+        detach.views.iter().filter_map(|&view| Some((view, slots[view].array()?.clone()))).collect_vec();
     let view_bytes = views.iter().map(|(_, array)| array.nbytes() as u64).sum();
     if !worth_detaching(*root_bytes, view_bytes) {
         return Ok(false);

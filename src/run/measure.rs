@@ -4,30 +4,26 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ptr;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::executor::{start, written};
+use super::executor::{NoBodies, start, written};
 use super::step::{Slot, Step};
 use super::{Program, io};
-use crate::bind::{Datum, RunBody};
+use crate::bind::Datum;
 use crate::ir::shape;
 use crate::mlx::{self, Loans, tally};
 use crate::ort::Context;
 use crate::planner::{Footprint, Sizes};
-
-struct Unmeasured;
-
-impl RunBody for Unmeasured {
-    fn run_body(&self, _: usize, _: Vec<Datum>) -> Result<Vec<Datum>> {
-        bail!("bodies are not measured")
-    }
-}
 
 /// The bytes of each step's results, and what its kernels allocate.
 type Notes = HashMap<*const Step, (Vec<Option<u64>>, tally::Built)>;
 
 thread_local! {
     static NOTES: RefCell<Option<Notes>> = const { RefCell::new(None) };
+}
+
+pub(super) fn is_observing() -> bool {
+    NOTES.with_borrow(Option::is_some)
 }
 
 /// Hears of a step that was just built.
@@ -69,7 +65,7 @@ pub fn measure(program: &Program, context: &Context) -> Result<Footprint> {
         for (step, plan) in program.steps.iter().zip(&program.plan.steps) {
             tally::take_built();
             // A step that cannot be built leaves its slots empty, and so do those that depend on it.
-            let _ = step.build(plan, &mut slots, &Unmeasured);
+            let _ = step.build(plan, &mut slots, &NoBodies);
         }
         Ok(())
     };

@@ -16,7 +16,9 @@ use crate::mlx::{self, Array, Check, Ticket};
 const WINDOW: u64 = 16 << 20;
 
 /// Even a step on scalars takes memory for its part of the graph.
-const LEAST_STEP_COST: u64 = 4 << 10;
+pub(super) fn step_cost(bytes: u64) -> u64 {
+    bytes.max(4 << 10)
+}
 
 /// A check, with the label of the node that raised it.
 type Raised = (Check, String);
@@ -45,13 +47,7 @@ impl Pacer {
         live: impl FnOnce() -> Vec<&'a Array>,
     ) -> Result<bool> {
         let wanted = self.pending_bytes.saturating_add(bytes);
-        let over_limit = match self.limit {
-            // Half again leaves room for the copies that MLX's kernels make unseen.
-            Some(limit) if bytes > 0 => {
-                wanted.saturating_add(wanted / 2 + memory::active_bytes()? as u64) > limit
-            }
-            _ => false,
-        };
+        let over_limit = !self.has_room(bytes)?;
         let cut = self.pending_bytes > 0 && (must_follow || over_limit || bytes > 0 && wanted > WINDOW);
         if over_limit {
             self.wait()?;
@@ -62,8 +58,8 @@ impl Pacer {
         if over_limit {
             self.wait()?;
         }
-        self.pending_bytes = self.pending_bytes.saturating_add(bytes.max(LEAST_STEP_COST));
-        self.pending_checks.extend(mlx::take_checks().into_iter().map(|check| (check, label.to_owned())));
+        self.pending_bytes = self.pending_bytes.saturating_add(step_cost(bytes));
+        mlx::take_checks().into_iter().for_each(|check| self.watch(check, label));
         self.take_turns()?;
         Ok(cut)
     }
@@ -75,6 +71,19 @@ impl Pacer {
             mlx::step_aside()?;
         }
         Ok(())
+    }
+
+    /// Whether `bytes` more keep to the memory limit.
+    pub fn has_room(&self, bytes: u64) -> Result<bool> {
+        let Some(limit) = self.limit.filter(|_| bytes > 0) else { return Ok(true) };
+        let wanted = self.pending_bytes.saturating_add(bytes);
+        // Half again leaves room for the copies that MLX's kernels make unseen.
+        Ok(wanted.saturating_add(wanted / 2 + memory::active_bytes()? as u64) <= limit)
+    }
+
+    /// Has the check evaluated with the steps admitted so far.
+    pub fn watch(&mut self, check: Check, label: &str) {
+        self.pending_checks.push((check, label.to_owned()));
     }
 
     /// Starts evaluating `live`, then waits for the evaluation before.

@@ -1,9 +1,12 @@
 //! A graph made ready to run: its steps, its loaded weights and its plan.
 
+use std::cell::RefCell;
+
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::Weights;
+use super::compile::Known;
 use super::step::{Fetch, Step};
 use crate::bind::{BoundBody, Lowering, Need, Source};
 use crate::ir::{DType, Graph, Node, ValueId};
@@ -14,6 +17,8 @@ pub struct Program {
     pub(super) outputs: Vec<(Fetch, DType)>,
     pub(super) flow: Dataflow,
     pub(super) plan: Plan,
+    /// The compile cache, with an entry for each step.
+    pub(super) compiled: Option<Vec<RefCell<Known>>>,
 }
 
 impl Program {
@@ -51,7 +56,13 @@ impl Program {
         let steps = order.into_iter().filter_map(|index| unordered[index].take()).collect_vec();
         let mut flow = dataflow(graph, &steps);
         flow.starts_on_host.extend(host_inputs);
-        Ok(Self { plan: Plan::new(&flow), steps, outputs, flow })
+        Ok(Self { plan: Plan::new(&flow), steps, outputs, flow, compiled: None })
+    }
+
+    /// Has the segments that repeat traced and replayed, in bodies too.
+    pub fn enable_compiling(&mut self) {
+        self.compiled = Some(self.steps.iter().map(|_| RefCell::default()).collect());
+        self.steps.iter_mut().flat_map(|step| &mut step.bodies).for_each(Self::enable_compiling);
     }
 
     pub fn plan(&self) -> &Plan {

@@ -26,6 +26,20 @@ impl Slot {
         if let Self::Live(datum) = self { Some(datum) } else { None }
     }
 
+    pub fn array(&self) -> Option<&Array> {
+        self.datum()?.on_device()
+    }
+
+    pub fn shape(&self) -> Option<&[i64]> {
+        if let Self::Released(shape) = self { Some(shape) } else { self.datum().map(Datum::shape) }
+    }
+
+    /// The size that the value has or had, unless it is on the host alone.
+    pub fn device_bytes(&self, dtype: DType) -> u64 {
+        let dims = self.shape().filter(|_| self.datum().is_none() || self.array().is_some());
+        dims.and_then(|dims| shape::element_count(dims).ok()).map_or(0, |count| (count * dtype.size()) as u64)
+    }
+
     pub fn release(&mut self) {
         if let Self::Live(datum) = self {
             *self = Self::Released(datum.shape().into());
@@ -86,7 +100,7 @@ impl Fetch {
         }
         let datum = self.datum(slots)?;
         Ok(match need {
-            Need::Array => Entry::Array(datum.array()?.clone()),
+            Need::Array => Entry::Array(datum.array()?.clone().with_every_digit()?),
             Need::Ints => Entry::Ints(datum.tensor()?.ints()),
             Need::Floats => Entry::Floats(datum.tensor()?.floats()),
             Need::Shape => Entry::Shape(datum.shape().into()),

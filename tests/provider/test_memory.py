@@ -33,9 +33,11 @@ def active_bytes():
 
 
 def peak_of(session, feed):
+    """Over a first run, one that traces and one that replays."""
     before = active_bytes()
     ort_mlx.reset_peak_memory()
-    session.run(None, feed)
+    for _ in range(3):
+        session.run(None, feed)
     assert active_bytes() - before < 4096
     return ort_mlx.memory_stats()["peak_bytes"] - before
 
@@ -50,8 +52,10 @@ def test_a_large_input_is_borrowed_and_never_changed(device, first, offset):
     start = -block.ctypes.data % 2**14 + offset
     x = block[start : start + MIB].view(np.float32).reshape(-1, 64)
     x[...] = rand(*x.shape)
-    with counting() as work:
-        got = mlx_session(model, device).run(None, {"x": x})
+    session = mlx_session(model, device)
+    for _ in range(3):
+        with counting() as work:
+            got = session.run(None, {"x": x})
     np.testing.assert_array_equal(x, rand(*x.shape))
     assert_close(got, cpu_session(model).run(None, {"x": x}))
     assert work["copied_bytes"] == (x.nbytes if BACKEND == "cuda" else 0) + 4
@@ -130,7 +134,8 @@ def test_forty_blocks_over_a_large_tensor_take_at_most_eight_of_them(device):
         session = mlx_session(parse({graph!r}, half=f32(0.5)), {device!r})
         x = np.full((2048, 4096), 1e-9, np.float32)
         idle = resident_bytes()
-        session.run(None, {{"x0": x}})
+        for _ in range(2):
+            session.run(None, {{"x0": x}})
         print((resident_bytes(peak=True) - idle) / x.nbytes)
     """)
     print(f"grew by {growth:.1f} tensors")
