@@ -35,6 +35,7 @@ mod reshape;
 mod resize;
 mod retired;
 mod rewritten;
+mod rewritten_attention;
 mod roi;
 mod scatter;
 mod select;
@@ -52,6 +53,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 pub use rewritten::DOMAIN as REWRITTEN;
+pub use rewritten_attention::AttendInput;
 
 use crate::bind::Bind;
 use crate::ir::Node;

@@ -44,16 +44,19 @@ fn reshapes(node: &mut Binder, target: impl Fn(&Frame, &[i64]) -> Result<Shape> 
     }))
 }
 
+/// The target with each zero replaced by that axis's size in `dims`.
+pub fn copy_zeros(target: &[i64], dims: &[i64]) -> Result<Shape> {
+    let resolve = |(axis, &dim): (usize, &i64)| match dim {
+        0 => dims.get(axis).copied().with_context(|| format!("{dims:?} has no axis {axis} to copy")),
+        _ => Ok(dim),
+    };
+    target.iter().enumerate().map(resolve).collect()
+}
+
 fn reshape(node: &mut Binder) -> Bound {
     let (target, zero_is_literal) = (node.ints(1)?, node.attr_or("allowzero", false)?);
     reshapes(node, move |frame, dims| {
-        let resolve = |(axis, &dim): (usize, &i64)| match dim {
-            0 if !zero_is_literal => {
-                dims.get(axis).copied().with_context(|| format!("{dims:?} has no axis {axis} to copy"))
-            }
-            _ => Ok(dim),
-        };
-        frame[target].iter().enumerate().map(resolve).collect()
+        if zero_is_literal { Ok(frame[target].as_slice().into()) } else { copy_zeros(&frame[target], dims) }
     })
 }
 

@@ -1,11 +1,11 @@
 //! The operators that rewrites emit. A rewrite sees no shapes, so each of these takes MLX's fused
 //! call where the shapes allow, and otherwise computes the formula that it replaced.
 
-use super::activation::SoftmaxAxes;
 use super::arithmetic::unary;
 use super::norm::layer_norm;
 use super::prelude::*;
-use crate::mlx::{Mask, formula, fused};
+use super::rewritten_attention::{attend, finite_mask};
+use crate::mlx::formula;
 
 pub const DOMAIN: &str = "ort_mlx";
 
@@ -14,6 +14,7 @@ pub const OPERATORS: &[Operator] = &[
     op("Linear", 1.., linear).domain(DOMAIN),
     op("Attend", 1.., attend).domain(DOMAIN),
     op("GatedSilu", 1.., gated_silu).domain(DOMAIN),
+    op("RotateHalf", 1.., rotate_half).domain(DOMAIN),
     op("FiniteMask", 1.., |node| unary(node, FLOAT, finite_mask)).domain(DOMAIN),
 ];
 
@@ -21,12 +22,32 @@ fn normalize(node: &mut Binder) -> Bound {
     let (x, gain, bias) =
         (node.tensor(0, FLOAT)?, node.optional_tensor(1, FLOAT)?, node.optional_tensor(2, FLOAT)?);
     let (axes, epsilon): (Vec<i64>, _) = (node.attr("axes")?, node.attr("epsilon")?);
-    node.computes(move |frame| layer_norm(&frame[x], &axes, frame.get(gain), frame.get(bias), epsilon))
+    let centered = node.attr("centered")?;
+    node.computes(move |frame| {
+        let (x, gain, bias) = (&frame[x], frame.get(gain), frame.get(bias));
+        if centered {
+            layer_norm(x, &axes, gain, bias, epsilon)
+        } else {
+            rms_norm(x, &axes, gain, epsilon)?.affine(None, bias)
+        }
+    })
+}
+
+fn rms_norm(x: &Array, axes: &[i64], gain: Option<&Array>, epsilon: f32) -> Result<Array> {
+    if !matches!(axes, &[axis] if x.axis(axis)? + 1 == x.rank()) {
+        let mean_square = x.widen()?.square()?.reduce(Reduction::Mean, axes, true)?;
+        return x.div(mean_square.add(epsilon)?.sqrt()?)?.cast(x.dtype())?.affine(gain, None);
+    }
+    match gain {
+        Some(gain) if gain.shape() != [x.dim(-1)?] => x.rms_norm(None, epsilon)?.mul(gain),
+        _ => x.rms_norm(gain, epsilon),
+    }
 }
 
 fn linear(node: &mut Binder) -> Bound {
     let (x, weights, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
-    node.computes(move |frame| frame[x].matmul_add(&frame[weights], &frame[bias], 1.0, 1.0))
+    let scale = node.attr_or("scale", 1.0)?;
+    node.computes(move |frame| frame[x].matmul_add(&frame[weights], &frame[bias], scale, scale))
 }
 
 /// SwiGLU, but with operands that broadcast.
@@ -38,41 +59,27 @@ fn gated_silu(node: &mut Binder) -> Bound {
     })
 }
 
-/// `softmax(queries @ transposed_keys * scale + mask) @ values`. Its version is the Softmax's.
-fn attend(node: &mut Binder) -> Bound {
-    let (queries, transposed_keys, values) =
-        (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
-    let (mask, scale, axes) = (node.optional_tensor(3, FLOAT)?, node.attr("scale")?, SoftmaxAxes::new(node)?);
+/// `x * cosines + concat(-upper, lower) * sines`.
+fn rotate_half(node: &mut Binder) -> Bound {
+    let (operands, axis) = (node.tensors(FLOAT)?, node.attr("axis")?);
     node.computes(move |frame| {
-        let (q, k, v, mask) = (&frame[queries], &frame[transposed_keys], &frame[values], frame.get(mask));
-        let rank = q.rank();
-        let alike =
-            |x: &Array| x.rank() == rank && x.size() > 0 && x.shape()[..rank - 2] == q.shape()[..rank - 2];
-        if (2..=4).contains(&rank)
-            && [q, k, v].into_iter().all(alike)
-            && q.dtype() != DType::F64
-            && q.axis(axes.axis)? == rank - 1
+        let [x, upper, lower, cosines, sines] = std::array::from_fn(|index| &frame[operands[index]]);
+        let half = upper.dim(axis)?;
+        if upper.axis(axis)? + 1 < upper.rank()
+            || upper.shape() != lower.shape()
+            || [x, cosines, sines].iter().any(|whole| whole.shape().last() != Some(&(2 * half)))
         {
-            let scores = [&q.shape()[..rank - 1], &[k.dim(-1)?]].concat();
-            if mask
-                .is_none_or(|mask| shape::broadcast(&scores, mask.shape()).is_ok_and(|dims| *dims == *scores))
-            {
-                let keys = k.matrix_transpose()?.with_rank(4)?;
-                let y = q.with_rank(4)?.attend(
-                    &keys,
-                    &v.with_rank(4)?,
-                    scale,
-                    mask.map_or(Mask::None, Mask::Array),
-                )?;
-                return y.reshape(&y.shape()[4 - rank..]);
-            }
+            return x.mul(cosines)?.add(Array::concat(&[&upper.neg()?, lower], axis)?.mul(sines)?);
         }
-        axes.apply(&q.matmul(k)?.scale(scale)?.affine(None, mask)?, Array::softmax)?.matmul(v)
+        // An axis for the two halves lets one kernel write both.
+        let halves =
+            |whole: &Array| whole.reshape(&[&whole.shape()[..whole.rank() - 1], &[2, half]].concat());
+        let (x, cosines, sines) = (&halves(x)?, halves(cosines)?, halves(sines)?);
+        let (upper, lower) = (upper.unsqueeze(-2)?, lower.unsqueeze(-2)?);
+        let is_first = Array::from_tensor(&Tensor::new(DType::Bool, &[2, 1], [true, false])?)?;
+        let y = formula!(|x, upper, lower, cosines, sines, is_first| {
+            x.mul(cosines)?.add(upper.neg()?.keep_where(is_first, lower)?.mul(sines)?)
+        });
+        y?.flatten_from(-2)
     })
-}
-
-/// Exports mask with the lowest float. Metal's attention kernel multiplies the mask by log2(e), which
-/// would overflow that to -inf and turn a fully masked row into NaN, so such values are halved.
-pub fn finite_mask(mask: &Array) -> Result<Array> {
-    fused([mask], |mask| mask[0].keep_where(&mask[0].greater(-2e38)?, mask[0].mul(0.5)?))
 }

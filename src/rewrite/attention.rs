@@ -1,39 +1,173 @@
-//! `softmax(queries @ transposed_keys * scale + mask) @ values`; the scale and the mask are optional.
+//! `softmax(queries @ transposed_keys * scale + mask) @ values`, in the spellings that exports use.
+//!
+//! Each function peels one optional layer off a value, notes it in the node, and returns what is left.
 
 use std::collections::HashMap;
 
 use super::Matcher;
 use crate::ir::{Attribute, DType, Graph, Node, Value, ValueId};
+use crate::ops::AttendInput::{self, *};
 
-/// The queries, the transposed keys and the scale.
-fn scores(graph: &Matcher, value: ValueId) -> Option<([ValueId; 2], f64)> {
-    let (product, scale) = graph.scaled(graph.inner(value)?).unwrap_or((value, 1.0));
-    Some((graph.inner(product)?.operands("MatMul")?, scale))
+/// Adding a fill this low to a score gives the fill, so that a choice can become a sum.
+const HIGHEST_FILL: f64 = -1e30;
+
+/// The node being put together.
+#[derive(Clone)]
+struct Attend<'a> {
+    graph: &'a Matcher<'a>,
+    node: Node,
+    divides: [i64; 3],
+}
+
+impl Attend<'_> {
+    fn set(&mut self, input: AttendInput, value: ValueId) {
+        self.node.inputs[input as usize] = Some(value);
+    }
+
+    fn attribute(&mut self, name: &str, attribute: Attribute) {
+        self.node.attributes.push((name.into(), attribute));
+    }
+
+    /// `Where(IsNaN(weights), 0, weights)`.
+    fn unguarded(&mut self, value: ValueId) -> Option<ValueId> {
+        let graph = self.graph;
+        let [is_nan, zero, weights] = graph.inner(value)?.operands("Where")?;
+        let guards = graph.inner(is_nan)?.operands("IsNaN")? == [weights] && graph.lone(zero)? == 0.0;
+        guards.then(|| self.attribute("guarded", Attribute::Int(1))).map(|()| weights)
+    }
+
+    /// A product with, or a quotient by, something that the host knows.
+    fn unscaled(&mut self, value: ValueId, input: AttendInput) -> ValueId {
+        let graph = self.graph;
+        let scaling = graph.inner(value).and_then(|node| {
+            let by = |x, factor| graph.follows_from_shapes(factor, 0).then_some((x, factor));
+            let divided = node.operands("Div").and_then(|[x, divisor]| by(x, divisor));
+            Some((divided.or_else(|| node.either_way("Mul", by))?, divided.is_some()))
+        });
+        let Some(((x, factor), divides)) = scaling else { return value };
+        self.set(input, factor);
+        self.divides[input as usize - QueryScale as usize] = divides.into();
+        x
+    }
+
+    /// `Reshape(Expand(Unsqueeze(x, 2)))`. Those nodes stay for their shapes, and are never evaluated.
+    fn unrepeated(&mut self, repeated: ValueId, inputs: [AttendInput; 2]) -> Option<ValueId> {
+        let graph = self.graph;
+        let [expanded, _] = graph.producer(repeated)?.operands("Reshape")?;
+        let [widened, _] = graph.producer(expanded)?.operands("Expand")?;
+        let unsqueeze = graph.producer(widened).filter(|node| node.is_standard("Unsqueeze"))?;
+        (graph.axes(unsqueeze)? == [2]).then_some(())?;
+        self.set(inputs[0], expanded);
+        self.set(inputs[1], repeated);
+        unsqueeze.inputs[0]
+    }
+
+    fn repeated_keys(&mut self, transposed: ValueId) -> Option<ValueId> {
+        let node = self.graph.producer(transposed)?;
+        let swaps = matches!(node.attribute("perm"), Some(Attribute::Ints(order)) if *order == [0, 1, 3, 2]);
+        let [keys] = node.operands("Transpose").filter(|_| swaps)?;
+        self.unrepeated(keys, [ExpandedKeys, RepeatedKeys])
+    }
+
+    fn choose(&mut self, condition: ValueId, keeps: bool, fill: f64) {
+        self.set(Condition, condition);
+        self.attribute("keeps", Attribute::Int(keeps.into()));
+        self.attribute("fill", Attribute::Float(fill as f32));
+    }
+
+    /// `Where(condition, scores, fill)`, either way round.
+    fn unfilled(&mut self, value: ValueId) -> Option<ValueId> {
+        let [condition, a, b] = self.graph.inner(value)?.operands("Where")?;
+        let fill = |value| {
+            let is_float32 = |fill: f64| f64::from(fill as f32) == fill;
+            self.graph.lone(value).filter(|&fill| fill <= HIGHEST_FILL && is_float32(fill))
+        };
+        let (scores, keeps, fill) =
+            fill(b).map(|fill| (a, true, fill)).or_else(|| Some((b, false, fill(a)?)))?;
+        self.choose(condition, keeps, fill);
+        Some(scores)
+    }
+
+    fn unreshaped(&mut self, value: ValueId, input: AttendInput) -> Option<ValueId> {
+        let node = self.graph.inner(value).filter(|node| node.attribute("allowzero").is_none_or(is_zero))?;
+        let [x, target] = node.operands("Reshape")?;
+        self.set(input, target);
+        Some(x)
+    }
+
+    fn has(&self, input: AttendInput) -> bool {
+        self.node.inputs[input as usize].is_some()
+    }
+
+    /// Everything from the queries and keys up to where the mask is added.
+    fn with_scores(mut self, value: ValueId) -> Option<Self> {
+        let value = self.unfilled(value).unwrap_or(value);
+        let value = if self.has(Ungrouped) { self.unreshaped(value, Grouped)? } else { value };
+        let product = self.unscaled(value, ScoreScale);
+        let [queries, keys] = self.graph.inner(product)?.operands("MatMul")?;
+        let (queries, keys) = (self.unscaled(queries, QueryScale), self.unscaled(keys, KeyScale));
+        let keys = self.repeated_keys(keys).unwrap_or(keys);
+        self.set(Queries, queries);
+        self.set(Keys, keys);
+        Some(self)
+    }
+
+    /// Under a guard, `Where(condition, 0, -inf)` needs no kernel: MLX takes the condition itself.
+    fn with_mask(mut self, mask: ValueId) -> Self {
+        let graph = self.graph;
+        let hides = |&[_, zero, fill]: &[ValueId; 3]| {
+            graph.lone(zero) == Some(0.0) && graph.lone(fill) == Some(f64::NEG_INFINITY)
+        };
+        match graph.producer(mask).and_then(|node| node.operands("Where")).filter(hides) {
+            Some([condition, ..]) if self.node.attribute("guarded").is_some() && !self.has(Condition) => {
+                self.choose(condition, true, f64::NEG_INFINITY);
+            }
+            _ => self.set(Mask, mask),
+        }
+        self
+    }
+}
+
+fn is_zero(attribute: &Attribute) -> bool {
+    matches!(attribute, Attribute::Int(0))
 }
 
 pub fn scaled_dot_product(graph: &Matcher, last: &Node) -> Option<Node> {
     let [weights, values] = last.operands("MatMul")?;
-    let softmax = graph.inner(weights)?;
-    let [logits] = softmax.operands("Softmax")?;
-    let masked =
-        graph.inner(logits)?.either_way("Add", |unmasked, mask| Some((scores(graph, unmasked)?, Some(mask))));
-    let (([queries, keys], scale), mask) = masked.or_else(|| Some((scores(graph, logits)?, None)))?;
+    let node = Node::rewritten("Attend", &[None; Ungrouped as usize + 1], []);
+    let mut attend = Attend { graph, node, divides: [0; 3] };
 
-    let inputs = [Some(queries), Some(keys), Some(values), mask];
-    let mut node = Node::rewritten("Attend", &inputs, [("scale", Attribute::Float(scale as f32))]);
-    node.attributes.extend(softmax.attributes.iter().cloned());
-    Some(Node { version: softmax.version, ..node })
+    // Softmax always works in at least float32, so casts to that and back change nothing.
+    let uncast = |value| graph.inner(value).and_then(|node| node.operands("Cast")).map_or(value, |[x]| x);
+    let (weights, uses) =
+        attend.unguarded(uncast(weights)).map_or((uncast(weights), 1), |weights| (weights, 2));
+    let softmax = graph.producer(weights).filter(|_| graph.uses[weights] == uses)?;
+    let [logits] = softmax.operands("Softmax")?;
+    let (dtype, wide, logits) = (graph.dtype(values)?, graph.dtype(logits)?, uncast(logits));
+    (graph.dtype(logits)? == dtype && (wide == dtype || wide == DType::F32 && dtype.is_half()))
+        .then_some(())?;
+
+    let logits = attend.unreshaped(logits, Ungrouped).unwrap_or(logits);
+    let masked = graph
+        .inner(logits)?
+        .either_way("Add", |scores, mask| Some(attend.clone().with_scores(scores)?.with_mask(mask)));
+    let mut attend = masked.or_else(|| attend.with_scores(logits))?;
+    let values = attend.unrepeated(values, [ExpandedValues, RepeatedValues]).unwrap_or(values);
+    attend.set(Values, values);
+    attend.attribute("divides", Attribute::Ints(attend.divides.into()));
+    attend.node.attributes.extend(softmax.attributes.iter().cloned());
+    Some(Node { version: softmax.version, ..attend.node })
 }
 
 /// Passes each mask through one `FiniteMask`, which all layers share.
 pub fn keep_masks_finite(graph: &mut Graph) {
     let mut finite = HashMap::new();
     for mut node in std::mem::take(&mut graph.nodes) {
-        let mask = node.is_rewritten("Attend").then(|| node.inputs[3]).flatten();
+        let mask = node.is_rewritten("Attend").then(|| node.inputs[Mask as usize]).flatten();
         if let Some(mask) =
             mask.filter(|&mask| matches!(graph.values[mask].dtype, Some(DType::F32 | DType::BF16)))
         {
-            node.inputs[3] = Some(*finite.entry(mask).or_insert_with(|| {
+            node.inputs[Mask as usize] = Some(*finite.entry(mask).or_insert_with(|| {
                 let value = graph.add_value(Value { constant: None, ..graph.values[mask].clone() });
                 let guard = Node::rewritten("FiniteMask", &[Some(mask)], []);
                 graph.nodes.push(Node { name: node.name.clone(), outputs: vec![Some(value)], ..guard });

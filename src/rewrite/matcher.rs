@@ -1,6 +1,6 @@
 //! Questions that patterns ask of a graph. Each answers `None` for "no match".
 
-use crate::ir::{Attribute, Constant, Graph, Node, ValueId};
+use crate::ir::{Attribute, Constant, DType, Graph, Node, ValueId};
 use crate::ops::REWRITTEN;
 
 pub struct Matcher<'a> {
@@ -34,11 +34,54 @@ impl<'a> Matcher<'a> {
         Some(self.constant(value).filter(|constant| constant.shape.is_empty())?.load().ok()?.floats()[0])
     }
 
+    /// A constant's one element, if it has at most one dimension: only a scalar's rank could change.
+    pub fn lone(&self, value: ValueId) -> Option<f64> {
+        Some(
+            self.constant(value).filter(|one| one.size() == 1 && one.shape.len() <= 1)?.load().ok()?.floats()
+                [0],
+        )
+    }
+
+    pub fn dtype(&self, value: ValueId) -> Option<DType> {
+        self.graph.values[value].dtype
+    }
+
     /// Whether the value is this scalar, as closely as its type can hold it.
     pub fn is(&self, value: ValueId, expected: f64) -> bool {
-        let slack =
-            if self.graph.values[value].dtype.is_some_and(|dtype| dtype.is_half()) { 4e-3 } else { 1e-6 };
-        self.scalar(value).is_some_and(|scalar| (scalar - expected).abs() <= slack * expected.abs())
+        self.scalar(value).is_some_and(|scalar| self.is_close(value, scalar, expected))
+    }
+
+    /// Whether two numbers agree as closely as constants of the value's type can be expected to.
+    pub fn is_close(&self, value: ValueId, found: f64, expected: f64) -> bool {
+        let slack = if self.dtype(value).is_some_and(|dtype| dtype.is_half()) { 4e-3 } else { 1e-6 };
+        (found - expected).abs() <= slack * expected.abs()
+    }
+
+    /// Whether they are one value, or the same conversion of one.
+    pub fn are_alike(&self, a: ValueId, b: ValueId) -> bool {
+        let source = |value| self.producer(value)?.operands::<1>("Cast");
+        a == b || self.dtype(a) == self.dtype(b) && source(a).is_some() && source(a) == source(b)
+    }
+
+    /// Whether the host computes the value from shapes and lone constants, in few steps past `depth`.
+    pub fn follows_from_shapes(&self, value: ValueId, depth: usize) -> bool {
+        const ON_HOST: &[&str] =
+            &["Cast", "Div", "Gather", "Mul", "Reciprocal", "Slice", "Sqrt", "Squeeze", "Unsqueeze"];
+        let follows = |node: &Node| {
+            ON_HOST.iter().any(|op_type| node.is_standard(op_type))
+                && depth < 10
+                && node.reads().all(|operand| self.follows_from_shapes(operand, depth + 1))
+        };
+        self.constant(value).is_some_and(|constant| constant.size() == 1)
+            || self.producer(value).is_some_and(|node| node.is_standard("Shape") || follows(node))
+    }
+
+    /// The axes that a node has as an attribute, or in newer opsets as a constant second input.
+    pub fn axes(&self, node: &Node) -> Option<Vec<i64>> {
+        match node.attribute("axes") {
+            Some(Attribute::Ints(axes)) => Some(axes.clone()),
+            _ => Some(self.constant((*node.inputs.get(1)?)?)?.load().ok()?.ints()),
+        }
     }
 
     /// The other operand of a commutative `op_type` node that has this scalar as one.

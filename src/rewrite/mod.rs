@@ -9,6 +9,8 @@ mod gelu;
 mod layer_norm;
 mod linear;
 mod matcher;
+mod rms_norm;
+mod rotary;
 mod silu;
 
 use std::sync::Arc;
@@ -24,14 +26,19 @@ type Pattern = fn(&Matcher, &Node) -> Option<Node>;
 /// In order. Those without a name only extend an earlier one's result, and are not reported.
 const PATTERNS: &[(Option<&str>, Pattern)] = &[
     (Some("layer norm"), layer_norm::normalization),
+    (Some("rms norm"), rms_norm::normalization),
+    (None, layer_norm::casts),
     (None, layer_norm::gain),
     (None, layer_norm::bias),
     (Some("gelu"), gelu::erf_form),
+    (Some("gelu"), gelu::tanh_form),
+    (Some("rotary"), rotary::rotate_half),
     (Some("attention"), attention::scaled_dot_product),
     (Some("silu"), silu::swish),
     (None, silu::gated),
     (Some("quantized product"), block_matmul::dequantized_weights),
-    (Some("linear"), linear::matmul_with_bias),
+    (Some("linear"), linear::matmul_with_addend),
+    (None, linear::scale),
 ];
 
 /// Rewrites the graph and its bodies, and names each rewrite made.

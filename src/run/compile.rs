@@ -99,7 +99,10 @@ impl<'a> Compiler<'a> {
 
     fn give_up(&self, held: RefMut<Known>, steps: Range<usize>, error: &anyhow::Error) -> Option<Built> {
         drop(held);
-        log::debug!("the segment from {} on is not compiled: {error:#}", self.program.steps[steps.start].label);
+        log::debug!(
+            "the segment from {} on is not compiled: {error:#}",
+            self.program.steps[steps.start].label
+        );
         for known in &self.known[steps] {
             *known.borrow_mut() = Known { untraceable: true, ..Known::default() };
         }

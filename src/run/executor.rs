@@ -83,7 +83,8 @@ pub(super) fn execute(
                 step.build(plan, &mut slots, &Bodies { programs: &step.bodies, pacer })?;
                 let bytes = tally::take_built().total_bytes;
                 let sighting = compiler.as_ref().zip(given);
-                let sighting = sighting.and_then(|(compiler, given)| compiler.accept(next, given, &slots, bytes));
+                let sighting =
+                    sighting.and_then(|(compiler, given)| compiler.accept(next, given, &slots, bytes));
                 Built { steps: next..next + 1, bytes, checks: Vec::new(), sighting }
             }
         };

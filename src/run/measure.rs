@@ -22,10 +22,6 @@ thread_local! {
     static NOTES: RefCell<Option<Notes>> = const { RefCell::new(None) };
 }
 
-pub(super) fn is_observing() -> bool {
-    NOTES.with_borrow(Option::is_some)
-}
-
 /// Hears of a step that was just built.
 pub(super) fn note(step: &Step, slots: &[Slot]) {
     NOTES.with_borrow_mut(|notes| {

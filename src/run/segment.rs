@@ -59,7 +59,8 @@ impl Sighting {
 
     /// The arrays among the inputs, each in the order of its memory.
     fn arguments(&self, slots: &[Slot]) -> Vec<Array> {
-        let on_device = self.inputs.iter().filter(|(_, signature)| matches!(signature, Signature::Device(..)));
+        let on_device =
+            self.inputs.iter().filter(|(_, signature)| matches!(signature, Signature::Device(..)));
         on_device.filter_map(|&(value, _)| Some(slots[value].array()?.untransposed().0.clone())).collect()
     }
 
@@ -152,7 +153,7 @@ impl Segment {
     /// Fills the slots as the steps would, and returns each check with its step.
     pub fn replay(&self, slots: &mut [Slot]) -> Result<Vec<(usize, Check)>> {
         let mut arrays = self.sighting.arguments(slots);
-        arrays.extend(self.trace.replay(&arrays, self.sighting.kernels)?);
+        arrays.extend(self.trace.replay(&arrays, self.sighting.kernels, self.sighting.bytes)?);
         for (value, outcome) in &self.outcomes {
             slots[*value] = match outcome {
                 Outcome::Fixed(slot) => slot.clone(),

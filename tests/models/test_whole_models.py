@@ -89,8 +89,8 @@ def test_piper(device):
     feeds = ({"input": phonemes(count), "input_lengths": i64([count]), **noiseless} for count in (7, 30))
     with counting() as moved:
         check(zoo.piper(), device, *feeds, tolerance=1e-3)
-    # In each run, four masks in each of three splines, and the number of frames.
-    assert moved["read_backs"] == 2 * 13
+    # In each of three runs of a feed, four masks in each of three splines, and the number of frames.
+    assert moved["read_backs"] == 2 * 3 * 13
 
 
 def log_spectrum(samples):

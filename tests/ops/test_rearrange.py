@@ -101,8 +101,9 @@ def test_channels_last_images_are_not_copied_to_channels_first(device, node, ope
         }}""",
         operand=operand,
     )
+    session = check(model, device, {"x": rand(1, 4, 6, 8)})
     with counting() as moved:
-        check(model, device, {"x": rand(1, 4, 6, 8)})
+        session.run(None, {"x": rand(1, 4, 6, 8)})
     assert moved["kernels"] == kernels
 
 

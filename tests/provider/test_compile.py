@@ -134,8 +134,12 @@ def test_a_loop_body_is_traced_once(device):
 
 
 def test_convolutions_stay_channels_last_from_one_segment_to_the_next(device):
-    layers = "\n".join(f"c{n} = Conv<pads = [1, 1, 1, 1]>(x{n}, w)\n x{n + 1} = Tanh(c{n})" for n in range(60))
-    model = parse(f"g (float[N, 4, H, W] x0) => (float[N, 4, H, W] x60) {{ {layers} }}", w=rand(4, 4, 3, 3) / 8)
+    layers = "\n".join(
+        f"c{n} = Conv<pads = [1, 1, 1, 1]>(x{n}, w)\n x{n + 1} = Tanh(c{n})" for n in range(60)
+    )
+    model = parse(
+        f"g (float[N, 4, H, W] x0) => (float[N, 4, H, W] x60) {{ {layers} }}", w=rand(4, 4, 3, 3) / 8
+    )
     work = run_all(model, device, [{"x0": rand(1, 4, 5, 6, seed=seed)} for seed in range(3)])
     assert work["retraces"] == [0, 3, 0]
     # The last kernel puts the output's channels first. It is missing if the order was forgotten.

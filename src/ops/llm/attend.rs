@@ -3,7 +3,7 @@
 use super::runs;
 use crate::mlx::{Mask, fused};
 use crate::ops::prelude::*;
-use crate::ops::rewritten::finite_mask;
+use crate::ops::rewritten_attention::finite_mask;
 
 /// Where one batch entry's queries stand among its keys.
 #[derive(Clone, Copy, PartialEq)]

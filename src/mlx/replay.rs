@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::array::List;
 use super::error::check;
-use super::{Array, tally, without_evaluating};
+use super::{Array, guard, tally, without_evaluating};
 use crate::ir::{DType, Shape};
 use crate::sys::mlx::*;
 
@@ -75,16 +75,17 @@ impl Trace {
         take_effects();
         BODY.set(ptr::from_mut(&mut body).cast());
         TRACING.set(true);
-        let traced = tally::unallocated(|| without_evaluating(|| trace.replay(inputs, 0)));
+        let traced = tally::unallocated(|| without_evaluating(|| trace.replay(inputs, 0, 0)));
         TRACING.set(false);
         BODY.set(ptr::null_mut());
         ensure!(!take_effects().unrepeatable, "it differs from run to run");
         traced.map(|_| trace)
     }
 
-    /// The body's results for these inputs. It counts as the `kernels` that the body launches.
+    /// The results for these inputs of a body that launches `kernels` and allocates `bytes`.
     /// Fails where MLX keeps no traces, such as under `MLX_DISABLE_COMPILE`.
-    pub fn replay(&self, inputs: &[Array], kernels: u64) -> Result<Vec<Array>> {
+    pub fn replay(&self, inputs: &[Array], kernels: u64, bytes: u64) -> Result<Vec<Array>> {
+        guard::fits_in_memory(bytes as usize)?;
         let (inputs, mut outputs) = (List::new(inputs)?, List::new([])?);
         call!(mlx_closure_apply(&mut outputs.0, self.0, inputs.0))?;
         tally::KERNELS.add(kernels as usize);
