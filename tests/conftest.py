@@ -17,15 +17,16 @@ def device(request):
 
 @pytest.fixture
 def rewrites(device, capfd):
-    """Checks a model on the feeds; returns its rewrites and the kernels of the first feed."""
+    """Checks a model on the feeds; returns its rewrites and the kernels that a GPU gets for the first."""
 
     def run(model, *feeds):
         session = mlx_session(model, device, UNOPTIMIZED, verbose=1)
         (names,) = re.findall(r"rewrites: \[(.*)\]", capfd.readouterr().err)
         for feed in feeds:
             assert_gives(session, feed, cpu_session(model, UNOPTIMIZED).run(None, feed))
+        counted = session if device != "cpu" else mlx_session(model, "cpu_as_gpu", UNOPTIMIZED)
         with counting() as work:
-            session.run(None, feeds[0])
+            counted.run(None, feeds[0])
         return names, work["kernels"]
 
     return run

@@ -23,7 +23,7 @@ def heads(q=(2, 3, 5, 4), k=(2, 3, 4, 6), v=(2, 3, 6, 7), mask=(2, 1, 1, 6)):
     return {"q": rand(*q), "k": rand(*k), "v": rand(*v), "mask": rand(*mask)}
 
 
-def test_attention_becomes_one_call_and_handles_every_shape(rewrites, device):
+def test_attention_becomes_one_call_and_handles_every_shape(rewrites):
     hidden_rows = {**heads(), "mask": np.full((2, 1, 1, 6), np.finfo(np.float32).min)}
     odd = [
         heads((3, 5, 4), (3, 4, 6), (3, 6, 7), (5, 6)),
@@ -32,8 +32,8 @@ def test_attention_becomes_one_call_and_handles_every_shape(rewrites, device):
         heads((2, 2, 3, 5, 4), (2, 2, 3, 4, 6), (2, 2, 3, 6, 7), ()),
         heads(q=(2, 3, 0, 4)),
     ]
-    # The rest is the mask's formula, which all layers share, and which only a GPU fuses.
-    assert rewrites(attention(), heads(), hidden_rows, *odd) == ("attention x1", 4 if device == "cpu" else 2)
+    # The rest is the mask's formula, which all layers share.
+    assert rewrites(attention(), heads(), hidden_rows, *odd) == ("attention x1", 2)
 
 
 @pytest.mark.parametrize("form", [{"axis": 2}, {"opset": 11, "axis": 2}, {"opset": 11, "axis": 3}])
@@ -158,7 +158,7 @@ def repeated_heads(axis=2, wide=(2, 2, 3, 6, 4), merged=(2, 6, 6, 4)):
     return spelled(lines, feed, axis=i64([axis]), wide=i64(wide), merged=i64(merged)), feed
 
 
-def test_repeated_heads_are_shared(rewrites, device):
+def test_repeated_heads_are_shared(rewrites):
     model, feed = repeated_heads()
     assert rewrites(model, feed, {**feed, "k": rand(1, 2, 6, 4)}, {**feed, "q": rand(5, 4)})[1] == 1
 
@@ -174,7 +174,7 @@ def test_one_head_of_keys_serves_all_queries(rewrites):
 
 
 @pytest.mark.parametrize(("grouped", "is_one_call"), [([2, 3, 5, 6], True), ([2, 5, -1, 6], False)])
-def test_heads_may_be_folded_into_the_batch_except_around_the_mask(rewrites, device, grouped, is_one_call):
+def test_heads_may_be_folded_into_the_batch_except_around_the_mask(rewrites, grouped, is_one_call):
     feed = heads((6, 5, 4), (6, 4, 6), (6, 6, 7))
     lines = """scores = MatMul(q, k)
         apart = Reshape(scores, grouped)
@@ -183,4 +183,4 @@ def test_heads_may_be_folded_into_the_batch_except_around_the_mask(rewrites, dev
     names, kernels = rewrites(
         spelled(lines + WEIGHTED, feed, grouped=i64(grouped), folded=i64([6, 5, 6])), feed
     )
-    assert (names, kernels) == ("attention x1", (1 if is_one_call else 4) + (3 if device == "cpu" else 1))
+    assert (names, kernels) == ("attention x1", (1 if is_one_call else 4) + 1)

@@ -94,10 +94,10 @@ def tanh_gelu(inner, coefficient=0.044715):
         "r = Mul(x, root)\n s = Mul(x, c)\n b = Mul(s, x)\n d = Add(b, one)\n inner = Mul(r, d)",
     ],
 )
-def test_tanh_gelu(rewrites, device, inner):
+def test_tanh_gelu(rewrites, inner):
     names, kernels = rewrites(tanh_gelu(inner), {"x": 3 * rand(50)})
     assert names == "gelu x1"
-    assert device == "cpu" or kernels == 1
+    assert kernels == 1
     assert rewrites(tanh_gelu(inner, 0.045), {"x": 3 * rand(50)})[0] == ""
 
 
@@ -162,8 +162,8 @@ def rotary(axis=-1, split=2, straight="x", parts="negated, lower"):
     )
 
 
-def test_rotary_becomes_one_kernel_on_a_gpu(rewrites, device):
-    assert rewrites(*rotary()) == ("rotary x1", 5 if device == "cpu" else 1)
+def test_rotary_becomes_one_kernel_on_a_gpu(rewrites):
+    assert rewrites(*rotary()) == ("rotary x1", 1)
 
 
 @pytest.mark.parametrize("form", [{"axis": -2}, {"split": 1}])
