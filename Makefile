@@ -4,10 +4,14 @@ PROFILE ?= release
 VENV := .venv
 PY := $(VENV)/bin/python
 OLDEST_ORT := 1.27.0
+# Packages for this machine go in dist, and those of a chosen variant in a folder of its name.
+DIST := dist/$(ORT_MLX_VARIANT)
+EXAMPLE := --manifest-path examples/rust/Cargo.toml
 export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-models test-oldest test-package test-host soak build wheel lint check-abi clean
+.PHONY: archive test-examples test-macos-wheels test-cuda-wheel lint-workflow
 
 demo: build
 	$(PY) examples/embed.py
@@ -34,15 +38,36 @@ build: $(VENV)/demo.stamp
 	$(PY) tools/build_library.py $(PROFILE)
 
 wheel: $(VENV)/dev.stamp
-	rm -rf dist
-	$(PY) -m build --wheel --no-isolation
+	rm -f $(DIST)/*.whl
+	$(PY) -m build --wheel --no-isolation --outdir $(DIST)
+
+archive: $(VENV)/demo.stamp
+	rm -f $(DIST)/*.tar.gz
+	$(PY) tools/package.py $(DIST)
+
+test-macos-wheels:
+	$(MAKE) wheel ORT_MLX_VARIANT=macos14
+	$(MAKE) wheel ORT_MLX_VARIANT=macos26
+	$(PY) -m pytest -q -m macos_wheels
+
+test-cuda-wheel:
+	$(MAKE) wheel ORT_MLX_VARIANT=cuda13
+	$(PY) -m pytest -q -m cuda_wheel
 
 lint: $(VENV)/dev.stamp
 	cargo fmt --check
 	cargo clippy --locked --profile $(PROFILE) --all-targets -- -D warnings
+	cargo fmt --check $(EXAMPLE)
+	cargo clippy --locked $(EXAMPLE) --target-dir target/example -- -D warnings
 	$(PY) -m ruff format --check
 	$(PY) -m ruff check
 	$(PY) -m mypy
+
+lint-workflow: target/actionlint
+	target/actionlint/bin/actionlint
+
+target/actionlint:
+	micromamba create -q -y --no-deps -p $(CURDIR)/$@ -c conda-forge actionlint
 
 # Needs micromamba, unless ORT_INCLUDE_DIR names a folder with ONNX Runtime 1.24's headers.
 ORT_INCLUDE_DIR ?= target/ort-headers/include/onnxruntime/core/session
@@ -51,6 +76,9 @@ check-abi: $(ORT_INCLUDE_DIR)
 
 test-host: build $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m host
+
+test-examples: archive $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
+	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m examples
 
 target/ort-headers/include/onnxruntime/core/session:
 	micromamba create -q -y --no-deps -p $(CURDIR)/target/ort-headers -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'

@@ -11,17 +11,13 @@ fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=vendor/mlx-c");
     println!("cargo::rerun-if-changed=tools/stage_mlx.py");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let system = env::var("CARGO_CFG_TARGET_OS")?;
+    let macos = env::var("CARGO_CFG_TARGET_OS")? == "macos";
     // MLX goes beside the finished library, so that it loads straight from cargo's output.
     let root = out.ancestors().nth(3).ok_or("OUT_DIR is not inside a cargo profile folder")?;
-    stage_mlx(root, &system)?;
+    stage_mlx(root, if macos { "macos14" } else { "cpu" })?;
 
     let mlx_c = mlx_c_sources()?;
-    let mut build = cc::Build::new();
-    if system == "macos" {
-        build.flag("-mmacosx-version-min=14.0");
-    }
-    build
+    cc::Build::new()
         .cpp(true)
         .std("c++20")
         .opt_level(1)
@@ -34,19 +30,25 @@ fn main() -> Result<()> {
         .try_compile("mlxc")?;
     generate_bindings(&mlx_c, root, &out)?;
 
-    let origin = if system == "macos" { "@loader_path" } else { "$ORIGIN" };
     println!("cargo::rustc-link-search=native={}", root.join("mlx").display());
     println!("cargo::rustc-link-lib=dylib=mlx_ort");
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{origin}/mlx");
+    if macos {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,@loader_path/mlx");
+        println!("cargo::rustc-link-arg-cdylib=-Wl,-install_name,@rpath/libonnxruntime_mlx_ep.dylib");
+    } else {
+        // The CUDA packages keep MLX in the provider's own folder.
+        println!("cargo::rustc-link-arg=-Wl,-rpath,$ORIGIN/mlx:$ORIGIN");
+    }
     Ok(())
 }
 
-fn stage_mlx(root: &Path, system: &str) -> Result<()> {
+fn stage_mlx(root: &Path, variant: &str) -> Result<()> {
     let python = env::var_os("PYTHON").unwrap_or("python3".into());
     let status = Command::new(&python)
         .args(["-I", "tools/stage_mlx.py"])
         .arg(root)
-        .arg(system)
+        .arg(variant)
+        .args(cfg!(target_os = "linux").then_some("--libclang"))
         .status()
         .map_err(|error| format!("cannot run {}: {error}; set PYTHON", python.display()))?;
     if !status.success() {
@@ -77,7 +79,7 @@ fn generate_bindings(mlx_c: &Path, root: &Path, out: &Path) -> Result<()> {
         #[allow(unsafe_code)]
         // SAFETY: the build script has no other thread that reads the environment.
         unsafe {
-            env::set_var("LIBCLANG_PATH", root.join("mlx-build/tools/clang/native"));
+            env::set_var("LIBCLANG_PATH", root.join("mlx-build/libclang/clang/native"));
         }
     }
     Ok(bindings.generate()?.write_to_file(out.join("mlx_c.rs"))?)
