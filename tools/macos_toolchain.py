@@ -35,6 +35,8 @@ def assemble(folder: Path) -> None:
 
     shutil.copytree(zig / "lib/libc/include/any-macos-any", sdk / "usr/include")
     shutil.copytree(libcxx / "include/c++", sdk / "usr/include/c++")
+    # It is unfinished in this version, and vendor/mlx-c/format.h makes up for a missing one.
+    (sdk / "usr/include/c++/v1/format").unlink()
     (sdk / "usr/lib").mkdir()
     for name in ("System", "c", "m", "iconv"):
         shutil.copy(zig / "lib/libc/darwin/libSystem.tbd", sdk / f"usr/lib/lib{name}.tbd")
@@ -44,7 +46,6 @@ def assemble(folder: Path) -> None:
     linker = rust / f"lib/rustlib/{HOST}/bin/gcc-ld/ld64.lld"
     flags = ["--target=arm64-apple-macos14.0", f"-resource-dir={zig}/lib", "-isysroot", str(sdk)]
     flags += ["-fuse-ld=lld", f"--ld-path={linker}", "-Qunused-arguments"]
-    flags += ["-D_LIBCPP_ENABLE_EXPERIMENTAL"]  # for std::format
     write_program(folder / "clang", zig / "zig", "clang", *flags)
     write_program(folder / "ar", zig / "zig", "ar")
 
