@@ -46,6 +46,8 @@ def assemble(folder: Path) -> None:
     linker = rust / f"lib/rustlib/{HOST}/bin/gcc-ld/ld64.lld"
     flags = ["--target=arm64-apple-macos14.0", f"-resource-dir={zig}/lib", "-isysroot", str(sdk)]
     flags += ["-fuse-ld=lld", f"--ld-path={linker}", "-Qunused-arguments"]
+    # The headers predate macOS 14, and mark some of what it has as missing.
+    flags += ["-D_LIBCPP_DISABLE_AVAILABILITY"]
     write_program(folder / "clang", zig / "zig", "clang", *flags)
     write_program(folder / "ar", zig / "zig", "ar")
 
