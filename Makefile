@@ -48,11 +48,11 @@ archive: $(VENV)/demo.stamp
 test-macos-wheels:
 	$(MAKE) wheel ORT_MLX_VARIANT=macos14
 	$(MAKE) wheel ORT_MLX_VARIANT=macos26
-	$(PY) -m pytest -q -m macos_wheels
+	$(PY) -m pytest -q -m macos_wheels tests/packages
 
 test-cuda-wheel:
 	$(MAKE) wheel ORT_MLX_VARIANT=cuda13
-	$(PY) -m pytest -q -m cuda_wheel
+	$(PY) -m pytest -q -m cuda_wheel tests/packages
 
 lint: $(VENV)/dev.stamp
 	cargo fmt --check
@@ -78,7 +78,7 @@ test-host: build $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m host
 
 test-examples: archive $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
-	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m examples
+	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m examples tests/packages
 
 target/ort-headers/include/onnxruntime/core/session:
 	micromamba create -q -y --no-deps -p $(CURDIR)/target/ort-headers -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'
