@@ -33,7 +33,7 @@ def install(work: Path, target: Path, *requirements: str) -> None:
     # pip hides itself from the builds that it starts, so this needs its own.
     if not (work / "venv").exists():
         venv.create(work / "venv", with_pip=True, symlinks=True)
-    pip = [work / "venv/bin/python", "-I", "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    pip = (work / "venv/bin/python", "-I", "-m", "pip", "--quiet", "--disable-pip-version-check")
     run(*pip, "install", "--no-compile", "--only-binary=:all:", "--target", target, *requirements)
 
 
