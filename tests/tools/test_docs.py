@@ -8,18 +8,21 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from harness import in_new_process
+from models import zoo
 from ort_mlx.cli import _parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# What a sample may take for granted, beside MiniLM as model.onnx.
+# What a sample may take for granted, beside the harness and MiniLM as model.onnx.
 PRELUDE = """
 import onnxruntime
 feed = tokens(1, 8)
 os.chdir(os.environ["FOLDER"])
 for sample in json.loads(os.environ["SAMPLES"]):
-    exec(sample, {"onnxruntime": onnxruntime, "ort_mlx": ort_mlx, "feed": feed})
+    exec(sample, names := dict(globals()))
+    for name in re.findall(r"^def (test_.*)[(]device[)]", sample, re.M):
+        names[name]("cpu")
 """
 
 
@@ -27,8 +30,18 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+def needs_genai(page):
+    return any("onnxruntime_genai" in sample for sample in samples(page))
+
+
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.models] if needs_genai(page) else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if samples(page)])
 def test_the_python_samples_run(page, tmp_path):
+    if needs_genai(page):
+        (tmp_path / "smollm2").symlink_to(zoo.smollm2_genai("int4"))
     (tmp_path / "model.onnx").symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     result = in_new_process(PRELUDE, {"FOLDER": str(tmp_path), "SAMPLES": json.dumps(samples(page))})
     assert "Falling back" not in result.stdout
