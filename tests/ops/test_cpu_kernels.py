@@ -10,7 +10,7 @@ from onnx import helper
 from harness import UNOPTIMIZED, assert_close, f32, i64, mlx_session, parse, rand
 
 SPECIAL = f32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, 88.0, -88.0, 200.0, -200.0, 3e38, -3e38])
-LAYOUTS = ["dense", "transposed", "reversed", "gapped"]
+LAYOUTS = ["dense", "transposed", "reversed", "gapped", "same rows", "same columns"]
 
 
 def laid_out(name, array, layout):
@@ -22,6 +22,9 @@ def laid_out(name, array, layout):
         return f"{name} = Slice({name}_in, last, lowest, last, last)", array[..., ::-1]
     if layout == "gapped" and last >= 0:
         return f"{name} = Slice({name}_in, zero, highest, last, two)", array.repeat(2, -1)
+    if layout.startswith("same") and last > 0:
+        nodes = f"{name}_ = Constant<value_ints = {list(array.shape)}>() {name} = Expand({name}_in, {name}_)"
+        return nodes, array[..., -1:, :] if layout == "same rows" else array[..., -1:]
     return f"{name} = Identity({name}_in)", array
 
 
@@ -86,7 +89,8 @@ def test_half_casts(layout):
     compare("y = Cast<to = 1>(x)", layout, 0, x=np.arange(2**16, dtype=np.uint16).view(np.float16))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+# A constant row's layer norm is all rounding error.
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "same columns"])
 @pytest.mark.parametrize("width", [1, 7, 203, 9001])
 def test_rows(width, layout):
     x, gain, bias = rand(3, 23000 // width, width) * 3 + 1, rand(width), rand(width, seed=1)

@@ -12,10 +12,10 @@ use super::matmul::dense_matrix;
 use super::matmul::{TILE_ROWS, multiply, pack};
 use super::threads::{Scattered, vectorized};
 use super::view::View;
-use super::{fit_float32, floats, widened, write};
+use super::{fit_float32, floats, reserve, widened, write};
 use crate::ir::{DType, shape};
 use crate::mlx::cpu::primitive::Input;
-use crate::mlx::{Array, Mask, tally};
+use crate::mlx::{Array, Mask};
 
 /// A mask as the kernel reads it, broadcast to the scores.
 enum Masking<'a> {
@@ -120,8 +120,6 @@ pub fn attend(
     {
         return None;
     }
-    // One thread's scores, and its packed keys and values.
-    tally::allocates(4 * (length * (TILE_ROWS as i64 + size + value_size)) as usize);
     let keeps = array.map(|array| array.dtype() == DType::Bool);
     let kernel = move |inputs: &[Input], results: &mut _| {
         let masking = match keeps {
@@ -134,6 +132,8 @@ pub fn attend(
     };
     // Models join the heads next, which in this layout moves nothing.
     Some(widened([q, k, v, array.unwrap_or(q)], |operands| {
+        // One thread's scores, its packed keys and values, and a copy of its queries.
+        reserve((length * (TILE_ROWS as i64 + size + value_size) + queries * size) as usize)?;
         floats(&operands, &[batch, queries, heads, value_size], kernel)?.transpose(&[0, 2, 1, 3])
     }))
 }

@@ -11,8 +11,8 @@ use rten_tensor::prelude::*;
 use super::matmul::{TILE_ROWS, by_weight_rows, dense_matrix, multiply_into, pack};
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
-use super::{fit_float32, floats, widened, write};
-use crate::mlx::{Array, Window, tally};
+use super::{fit_float32, floats, reserve, reserve_copy, widened, write};
+use crate::mlx::{Array, Window};
 
 const UNIT: Window = Window { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
 
@@ -121,8 +121,9 @@ pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Opt
     if !fit_float32([x, weights]) || !(is_dense || inputs == 1 && outputs == channels) {
         return None;
     }
-    tally::allocates(4 * (weights.size() + if x.lineage().transpose_of.is_some() { x.size() } else { 0 }));
     Some(widened([x, weights], |operands| {
+        reserve_copy(x)?;
+        reserve(weights.size())?;
         floats(&operands, dims, move |inputs, results| {
             let (x, weights) = (View::of(&inputs[0]).into_dense(), View::of(&inputs[1]));
             let patches = Patches { x: &x, axes, channels: channels as usize };

@@ -11,9 +11,9 @@ use rten_tensor::{Matrix, MatrixLayout};
 
 use super::threads::{Scattered, for_each_part, vectorized};
 use super::view::View;
-use super::{floats, write};
+use super::{floats, reserve, reserve_copy, write};
 use crate::ir::DType;
-use crate::mlx::{Array, tally};
+use crate::mlx::{Array, guard};
 
 /// Rows of the left operand in one task: a multiple of every machine's register tile, and few
 /// enough that the library does not split them again.
@@ -87,8 +87,10 @@ pub fn matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>) -
         return None;
     }
     let dims = [&a.shape()[..a.rank() - 1], &b.shape()[1..]].concat();
-    if a.lineage().transpose_of.is_some() || b.lineage().transpose_of.is_some() {
-        tally::allocates(a.nbytes());
+    // Transposed weights are read in place, and have the rows of `a` packed instead.
+    let room = if b.lineage().transpose_of.is_some() { reserve(a.size()) } else { reserve_copy(a) };
+    if let Err(error) = room.and_then(|()| guard::fits_in_memory(b.nbytes())) {
+        return Some(Err(error));
     }
     Some(floats(&[a, b, addend], &dims.clone(), move |inputs, results| {
         let [a, b, addend] = [0, 1, 2].map(|index| View::<f32>::of(&inputs[index]));

@@ -20,7 +20,7 @@ use itertools::Itertools;
 
 use super::primitive::{Buffer, Input};
 use crate::ir::DType;
-use crate::mlx::Array;
+use crate::mlx::{Array, guard, tally};
 
 /// A float32 array that `kernel` computes from operands of any strides.
 fn floats(
@@ -31,6 +31,21 @@ fn floats(
     Array::on_cpu_strided(operands, dims, DType::F32, Buffer::Fresh, move |inputs, output| {
         kernel(inputs, output.elements())
     })
+}
+
+/// Accounts for a kernel's own float32 elements, since failing to allocate them would abort.
+fn reserve(elements: usize) -> Result<()> {
+    guard::fits_in_memory(elements.saturating_mul(4))?;
+    tally::allocates(elements * 4);
+    Ok(())
+}
+
+/// Like [`reserve`], for an operand that the kernel copies unless it is row-major.
+fn reserve_copy(operand: &Array) -> Result<()> {
+    match operand.lineage().transpose_of {
+        Some(_) => reserve(operand.size()),
+        None => guard::fits_in_memory(operand.size().saturating_mul(4)),
+    }
 }
 
 /// Whether all are float32, or become so in [`widened`].

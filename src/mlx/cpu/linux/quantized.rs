@@ -1,18 +1,19 @@
 //! Quantized products, for which MLX's kernel is scalar and decodes each weight once for each row.
 
+use std::array;
 use std::mem::MaybeUninit;
 
 use anyhow::Result;
 use rayon::prelude::*;
 use rten_simd::ops::{BitOps, IntOps, NumOps, ToFloat};
-use rten_simd::{Isa, SimdOp};
+use rten_simd::{Elem, Isa, SimdOp};
 use rten_vecmath::Sum;
 
 use super::matmul::{by_weight_rows, dense_matrix};
 use super::threads::vectorized;
 use super::view::View;
-use super::{floats, widened};
-use crate::mlx::{Array, Quantized, tally};
+use super::{floats, reserve, widened};
+use crate::mlx::{Array, Quantized};
 
 /// With more rows than this, expanding the weights for the matrix product is the faster way.
 const MOST_DIRECT_ROWS: usize = 4;
@@ -21,6 +22,9 @@ const MOST_DIRECT_ROWS: usize = 4;
 type Parts<'a> = (&'a [u8], &'a [f32], &'a [f32]);
 
 const LANES: usize = 32;
+
+/// Rows of weights that [`RowProduct`] works on together, to keep the processor's pipelines full.
+const ROWS: usize = 4;
 
 #[derive(Clone, Copy)]
 struct Layout {
@@ -100,7 +104,10 @@ impl RowProduct<'_> {
         let (lanes, width, groups) = (floats.len(), self.x.len() / CODES, self.x.len() / CODES / WORDS);
         // Where a code starts in its half of the word.
         let shift = |place: usize| place * (32 / CODES) % 16;
-        let mut arranged = vec![0.0; width.next_multiple_of(lanes) * CODES];
+        let len = width.next_multiple_of(lanes) * CODES;
+        let mut room = vec![0.0; len + lanes];
+        let skipped = room.as_ptr().align_offset(4 * lanes).min(lanes);
+        let arranged = &mut room[skipped..][..len];
         for (target, x) in arranged.chunks_exact_mut(lanes * CODES).zip(self.x.chunks(lanes * CODES)) {
             for (lane, x) in x.as_chunks::<CODES>().0.iter().enumerate() {
                 for place in 0..CODES {
@@ -108,39 +115,54 @@ impl RowProduct<'_> {
                 }
             }
         }
-        let sums: Vec<_> = self.x.chunks(CODES * WORDS).map(|group| Sum::new(group).eval(isa)).collect();
+        let mut sums = vec![0.0; groups.next_multiple_of(lanes)];
+        for (sum, group) in sums.iter_mut().zip(self.x.chunks_exact(CODES * WORDS)) {
+            *sum = Sum::new(group).eval(isa);
+        }
 
-        for (row, result) in (self.first..).zip(self.results) {
-            let (words, scales) =
-                (&self.words[row * width..][..width], &self.scales[row * groups..][..groups]);
-            let mut total = floats.zero();
-            for (biases, sums) in self.biases[row * groups..][..groups].chunks(lanes).zip(sums.chunks(lanes))
-            {
-                total = match sums.len() == lanes {
-                    true => floats.mul_add(floats.load(biases), floats.load(sums), total),
-                    false => floats.mul_add(floats.load_pad(biases).0, floats.load_pad(sums).0, total),
-                };
+        for (first, results) in (self.first..).step_by(ROWS).zip(self.results.chunks_mut(ROWS)) {
+            let rows: [_; ROWS] = array::from_fn(|index| first + index.min(results.len() - 1));
+            let words = rows.map(|row| &self.words[row * width..][..width]);
+            let scales = rows.map(|row| &self.scales[row * groups..][..groups]);
+            let mut totals = [floats.zero(); ROWS];
+            for (at, sums) in (0..).step_by(lanes).zip(sums.chunks_exact(lanes)) {
+                for (total, row) in totals.iter_mut().zip(rows) {
+                    let biases = load(floats, &self.biases[row * groups..][at..groups]);
+                    *total = floats.mul_add(biases, floats.load(sums), *total);
+                }
             }
             for (at, x) in (0..).step_by(lanes).zip(arranged.chunks_exact(lanes * CODES)) {
-                let low =
-                    if at + lanes <= width { ints.load(&words[at..]) } else { ints.load_pad(&words[at..]).0 };
-                let halves = [low, ints.shift_right::<16>(low)];
-                let mut partial = [floats.zero(); 2];
-                for place in 0..CODES {
-                    let (half, mask) = (2 * place / CODES, ((1 << (32 / CODES)) - 1) << shift(place));
-                    let codes = ints.to_float(ints.and(halves[half], ints.splat(mask)));
-                    partial[half] = floats.mul_add(codes, floats.load(&x[place * lanes..]), partial[half]);
+                for row in 0..ROWS {
+                    // The processor's own prefetcher does not follow such short rows.
+                    ints.prefetch(words[row].as_ptr().wrapping_add(2 * ROWS * width + at));
+                    let low = load(ints, &words[row][at..]);
+                    let halves = [low, ints.shift_right::<16>(low)];
+                    let mut partial = [floats.zero(); 2];
+                    for place in 0..CODES {
+                        let (half, mask) = (2 * place / CODES, ((1 << (32 / CODES)) - 1) << shift(place));
+                        let codes = ints.to_float(ints.and(halves[half], ints.splat(mask)));
+                        partial[half] =
+                            floats.mul_add(codes, floats.load(&x[place * lanes..]), partial[half]);
+                    }
+                    let mut scale = floats.splat(scales[row][at / WORDS]);
+                    for next in 1..lanes / WORDS {
+                        let later = floats.splat(scales[row][(at / WORDS + next).min(groups - 1)]);
+                        scale = floats.select(scale, later, floats.first_n_mask(next * WORDS));
+                    }
+                    totals[row] = floats.mul_add(floats.add(partial[0], partial[1]), scale, totals[row]);
                 }
-                let mut scale = floats.splat(scales[at / WORDS]);
-                for next in 1..lanes / WORDS {
-                    let later = floats.splat(scales[(at / WORDS + next).min(groups - 1)]);
-                    scale = floats.select(scale, later, floats.first_n_mask(next * WORDS));
-                }
-                total = floats.mul_add(floats.add(partial[0], partial[1]), scale, total);
             }
-            result.write(floats.sum(total));
+            for (result, total) in results.iter_mut().zip(totals) {
+                result.write(floats.sum(total));
+            }
         }
     }
+}
+
+/// The first elements, and zeros if there are too few.
+#[inline(always)]
+fn load<T: Elem, O: BitOps<T>>(ops: O, elements: &[T]) -> O::Simd {
+    if elements.len() >= ops.len() { ops.load(elements) } else { ops.load_pad(elements).0 }
 }
 
 pub fn quantized_matmul(x: &Array, weights: &Quantized, group: i64) -> Option<Result<Array>> {
@@ -148,10 +170,8 @@ pub fn quantized_matmul(x: &Array, weights: &Quantized, group: i64) -> Option<Re
     let (&outputs, (&columns, outer)) = (words.shape().first()?, x.shape().split_last()?);
     let layout = Layout { bits: bits as usize, group: group as usize, columns: columns as usize };
     let (rows, dims) = (x.size() / layout.columns, [outer, &[outputs]].concat());
-    if rows > MOST_DIRECT_ROWS {
-        tally::allocates(x.size() * 4);
-    }
     Some(widened([x, scales, biases], |[x, scales, biases]| {
+        reserve(x.size())?;
         floats(&[x, words, scales, biases], &dims, move |inputs, results| {
             let [x, scales, biases] = [0, 2, 3].map(|index| View::<f32>::of(&inputs[index]).into_dense());
             let words = View::<i32>::of(&inputs[1]).into_dense();
