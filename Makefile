@@ -10,7 +10,7 @@ EXAMPLE := --manifest-path examples/rust/Cargo.toml
 export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models test-oldest test-package test-host soak build wheel lint check-abi clean
+.PHONY: demo bench test test-models test-oldest test-package test-host soak build wheel lint check-abi clean
 .PHONY: archive test-examples test-macos-wheels test-cuda-wheel lint-workflow
 
 demo: build
@@ -33,6 +33,10 @@ soak: build $(VENV)/dev.stamp
 
 test-package: wheel
 	$(PY) -m pytest -q -m package
+
+# Takes flags in ARGS; see docs/performance.md.
+bench: build $(VENV)/dev.stamp
+	$(PY) bench/run.py $(ARGS)
 
 build: $(VENV)/demo.stamp
 	$(PY) tools/build_library.py $(PROFILE)

@@ -1,0 +1,168 @@
+"""Times one workload on this provider and on the CPU provider, each in a process of its own."""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import ort_mlx
+from support import harness
+from workloads import GENERATED, REAL, Run, Workload
+
+# Of the largest magnitude in the answer.
+TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    threads: int
+    offline: bool
+    quick: bool
+
+    def workload(self, name: str) -> Workload:
+        return (GENERATED if self.offline else REAL)[name]
+
+
+# Ours, then the CPU provider's.
+Pair = Sequence[float]
+
+
+@dataclass
+class Result:
+    title: str
+    load: Pair
+    first: Pair
+    warm: Pair
+    peak: Pair
+    growth: Pair
+    new_shape: float | None = None
+    tenfold: Pair | None = None
+
+
+def open_session(model: Path, device: str | None, threads: int) -> Any:
+    """On the CPU provider, unless there is a device."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    # Its threads would otherwise spin on into the other side's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if device:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        ort_mlx.append_to_session_options(options, {"device": device})
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def exact_session(model: Path) -> Any:
+    """The CPU provider, without its leave to round activations to 8 bits."""
+    proto = onnx.load(model)
+    for attribute in (attribute for node in proto.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    return harness.cpu_session(proto)
+
+
+def check(title: str, got: Any, want: Any) -> None:
+    if got.shape != want.shape or not np.abs(got - want).max() <= TOLERANCE * np.abs(want).max():
+        sys.exit(f"{title}: the answers differ")
+
+
+def seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def in_turns(timers: Sequence[Callable[[], float]], duration: float, least_rounds: int) -> Pair:
+    """Each timer's median."""
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + duration
+    while len(rounds) < least_rounds or time.perf_counter() < end:
+        rounds.append([timer() for timer in timers])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def peak_bytes() -> int:
+    # On Linux `ru_maxrss` starts at the parent's.
+    if sys.platform == "linux":
+        return int(harness.resident_bytes(peak=True))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Side:
+    """Lives in a worker process."""
+
+    def load(self, settings: Settings, name: str, model: Path, device: str | None) -> float:
+        self.driver, self.idle_bytes = settings.workload(name).driver, peak_bytes()
+        start = time.perf_counter()
+        self.session = open_session(model, device, settings.threads)
+        return time.perf_counter() - start
+
+    def first(self, scale: int = 1, less: int = 0) -> float:
+        self.run = self.driver(self.session, scale, less)
+        return seconds(self.run)
+
+    def again(self) -> float:
+        return seconds(self.run)
+
+    def answer(self) -> Any:
+        return self.run()
+
+    def memory(self) -> Pair:
+        return peak_bytes(), peak_bytes() - self.idle_bytes
+
+
+SIDE = Side()
+
+
+def serve(method: str, *arguments: Any) -> Any:
+    return getattr(SIDE, method)(*arguments)
+
+
+def ask(worker: ProcessPoolExecutor, method: str, *arguments: Any) -> Any:
+    return worker.submit(serve, method, *arguments).result()
+
+
+def measure(settings: Settings, name: str) -> Result:
+    workload = settings.workload(name)
+    model = workload.model()
+    exact = exact_session(model)
+    with ExitStack() as stack:
+        starts = []
+        for _ in range(1 if settings.quick else 3):
+            stack.close()
+            spawn = multiprocessing.get_context("spawn")
+            workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2)]
+            for started in [worker.submit(peak_bytes) for worker in workers]:
+                started.result()
+            sides = zip(workers, [settings.device, None], strict=True)
+            starts.append(
+                [(ask(one, "load", settings, name, model, on), ask(one, "first")) for one, on in sides]
+            )
+        load, first = np.median(starts, 0).T.tolist()
+        ours, timers = workers[0], [partial(ask, worker, "again") for worker in workers]
+
+        check(workload.title, ask(ours, "answer"), workload.driver(exact, 1, 0)())
+        warm = in_turns(timers, 2 if settings.quick else 5, 5)
+        peak, growth = zip(*(ask(one, "memory") for one in workers), strict=True)
+        result = Result(workload.title, load, first, warm, peak, growth)
+        if workload.has_other_shapes:
+            costs = [ask(ours, "first", 1, less) / ask(ours, "again") for less in range(1, 6)]
+            result.new_shape = statistics.median(costs)
+        if not settings.quick:
+            for worker in workers:
+                ask(worker, "first", 10)
+            check(workload.title, ask(ours, "answer"), workload.driver(exact, 10, 0)())
+            result.tenfold = in_turns(timers, 2, 1)
+    return result
