@@ -71,3 +71,13 @@ class Child:
                 fault = f"crash with {signal.Signals(-code).name if code < 0 else code}"
         self.__exit__()
         return fault if self.in_our_turn.value else NO_REFERENCE
+
+    def faults(self, function, seeds, arguments, unanswered):
+        """Each seed with a fault. The reference may leave only the share `unanswered` without a verdict."""
+        skipped = 0
+        for seed in seeds:
+            fault = self.verdict(function, *arguments(seed))
+            skipped += fault == NO_REFERENCE
+            if fault not in (None, NO_REFERENCE):
+                yield seed, fault
+        assert skipped <= unanswered * len(seeds)

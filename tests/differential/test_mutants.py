@@ -9,15 +9,10 @@ from differential.survival import survives
 
 
 def check_seeds(seeds):
-    unanswered = 0
     with Child() as child:
-        for seed in seeds:
+        for seed, fault in child.faults(survives, seeds, mutant, unanswered=0.05):
             model, feed = mutant(seed)
-            fault = child.verdict(survives, model, feed)
-            unanswered += fault == NO_REFERENCE
-            if fault not in (None, NO_REFERENCE):
-                pytest.fail(f"seed {seed}: {fault}\n{onnx.printer.to_text(model)}\n{feed}", pytrace=False)
-    assert unanswered <= len(seeds) // 20
+            pytest.fail(f"seed {seed}: {fault}\n{onnx.printer.to_text(model)}\n{feed}", pytrace=False)
 
 
 def test_mutants():

@@ -4,20 +4,15 @@ import pytest
 
 from differential.case import compare, mismatch, shrink
 from differential.generate import compare_seed, generate
-from differential.isolation import NO_REFERENCE, Child
+from differential.isolation import Child
 from harness import UNOPTIMIZED, cpu_session
 
 
 def check_seeds(seeds):
-    unanswered = 0
     with Child() as child:
-        for seed in seeds:
-            fault = child.verdict(compare_seed, seed)
-            unanswered += fault == NO_REFERENCE
-            if fault not in (None, NO_REFERENCE):
-                case, fault = shrink(generate(seed), fault, lambda smaller: child.verdict(compare, smaller))
-                pytest.fail(f"seed {seed}: {fault}\n{case}", pytrace=False)
-    assert unanswered <= len(seeds) // 50
+        for seed, found in child.faults(compare_seed, seeds, lambda seed: [seed], unanswered=0.02):
+            case, fault = shrink(generate(seed), found, lambda smaller: child.verdict(compare, smaller))
+            pytest.fail(f"seed {seed}: {fault}\n{case}", pytrace=False)
 
 
 def test_random_graphs():
