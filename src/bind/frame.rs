@@ -95,6 +95,9 @@ pub struct BodyOperand {
 /// Runs the body at an index of the node being built.
 pub trait RunBody {
     fn run_body(&self, index: usize, inputs: Vec<Datum>) -> Result<Vec<Datum>>;
+
+    /// Hears of an array that is kept until the node ends, so that it is evaluated along the way.
+    fn keep(&self, _: &Array) {}
 }
 
 pub enum Entry {

@@ -56,9 +56,11 @@ impl Slices {
         outputs.iter().map(new).collect::<Option<_>>().context("a scan output is not a numeric tensor")
     }
 
-    fn push_each(all: &mut [Self], results: Vec<Datum>) -> Result<()> {
+    fn push_each(frame: &Frame, all: &mut [Self], results: Vec<Datum>) -> Result<()> {
         for (slices, result) in all.iter_mut().zip(results) {
-            slices.arrays.push(result.array()?.unsqueeze(0)?);
+            let slice = result.array()?.unsqueeze(0)?;
+            frame.bodies.keep(&slice);
+            slices.arrays.push(slice);
         }
         Ok(())
     }
@@ -99,7 +101,7 @@ fn repeat(node: &mut Binder) -> Bound {
             ];
             carried = frame.run(&body, state.into_iter().map(Datum::from).chain(carried).collect())?;
             proceed = single(&carried.remove(0).tensor()?.ints(), "condition")?;
-            Slices::push_each(&mut scans, carried.split_off(initial.len()))?;
+            Slices::push_each(frame, &mut scans, carried.split_off(initial.len()))?;
             counter += 1;
         }
         let stacked = scans.iter().map(|slices| slices.stack().map(Datum::from));
@@ -160,7 +162,7 @@ impl Scanner {
                 states.push(row(sequence, if backward != 0 { length - 1 - step } else { step })?.into());
             }
             states = frame.run(&self.body, states)?;
-            Slices::push_each(&mut scans, states.split_off(self.states.len()))?;
+            Slices::push_each(frame, &mut scans, states.split_off(self.states.len()))?;
         }
         Ok((states, scans))
     }

@@ -28,6 +28,10 @@ impl RunBody for Bodies<'_> {
         }
         execute(&self.programs[index], inputs, self.pacer, &mut |_, _| Ok(()))
     }
+
+    fn keep(&self, array: &Array) {
+        self.pacer.borrow_mut().adopt(array.clone());
+    }
 }
 
 /// For passes that only build.

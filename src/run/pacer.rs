@@ -27,13 +27,14 @@ pub(super) struct Pacer {
     limit: Option<u64>,
     pending_bytes: u64,
     pending_checks: Vec<Raised>,
+    adopted: Vec<Array>,
     in_flight: Option<(Ticket, Vec<Raised>)>,
 }
 
 impl Pacer {
     pub fn new() -> Self {
         let limit = budget::in_force(Limit::Memory).map(|bytes| bytes as u64);
-        Self { limit, pending_bytes: 0, pending_checks: Vec::new(), in_flight: None }
+        Self { limit, pending_bytes: 0, pending_checks: Vec::new(), adopted: Vec::new(), in_flight: None }
     }
 
     /// Makes room for a step that was just built and will allocate `bytes`. `live` gives the arrays
@@ -86,9 +87,16 @@ impl Pacer {
         self.pending_checks.push((check, label.to_owned()));
     }
 
+    /// Has the next cut evaluate a scan output's slice. Left lazy, the slices would hold on to every
+    /// iteration's state.
+    pub fn adopt(&mut self, slice: Array) {
+        self.adopted.push(slice);
+    }
+
     /// Starts evaluating `live`, then waits for the evaluation before.
     pub fn cut(&mut self, live: Vec<&Array>) -> Result<()> {
-        let checks = mem::take(&mut self.pending_checks);
+        let (checks, adopted) = (mem::take(&mut self.pending_checks), mem::take(&mut self.adopted));
+        let live = live.into_iter().chain(&adopted).collect();
         let ticket = mlx::eval_async(&with_checks(live, &checks))?;
         self.wait()?;
         (self.in_flight, self.pending_bytes) = (Some((ticket, checks)), 0);

@@ -28,7 +28,7 @@ def typed_model(op, inputs, dtype, **node):
     return model, feed
 
 
-def behind_casts(model, dtype):
+def behind_casts(model, dtype, float32_outputs=()):
     """The model with float32 in place of `dtype` at its edges, since NumPy cannot feed bfloat16."""
     graph, code = model.graph, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     node = graph.node[0]
@@ -39,7 +39,8 @@ def behind_casts(model, dtype):
             graph.node.insert(0, helper.make_node("Cast", [value.name], [value.name + "_"], to=code))
     for index, name in enumerate(node.output):
         node.output[index] = name + "_"
-        graph.value_info.append(helper.make_tensor_value_info(name + "_", code, None))
+        made = TensorProto.FLOAT if index in float32_outputs else code
+        graph.value_info.append(helper.make_tensor_value_info(name + "_", made, None))
         graph.output[index].type.tensor_type.elem_type = TensorProto.FLOAT
         graph.node.append(helper.make_node("Cast", [name + "_"], [name], to=TensorProto.FLOAT))
     return model
@@ -53,6 +54,7 @@ def check_as(
     The answer is that of `reference` in float64, or else the CPU provider's in float32, on the same
     rounded values. `defined` picks from the outputs what the operator specifies.
     """
+    float32_outputs = node.pop("float32_outputs", ())
     narrow = [x.astype(dtype) if is_float(x) else x for x in inputs]
 
     def widened(wide):
@@ -66,7 +68,7 @@ def check_as(
     defined = defined or (lambda outputs: outputs)
     for fixed in {tuple(constant), (*constant, *(index for index in weights if index not in constant))}:
         model, given = typed_model(op, narrow, dtype, constant=fixed, **node)
-        model = model if dtype == np.float32 else behind_casts(model, dtype)
+        model = model if dtype == np.float32 else behind_casts(model, dtype, float32_outputs)
         got = mlx_session(model, device).run(None, {name: feed[name] for name in given})
         assert_close(defined(got), defined(want), TOLERANCE[dtype] * slack)
 

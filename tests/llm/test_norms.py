@@ -35,7 +35,8 @@ def test_rms_norm_gives_statistics_and_takes_float64_and_empty_tensors(device):
 )
 def test_skip_norm(device, dtype, op, vectors, skip):
     inputs = [rand(2, 3, 8), rand(*skip, seed=1), *(rand(8, seed=seed) for seed in range(vectors))]
-    check_as(device, dtype, op, inputs, weights=range(2, len(inputs)), domain=MS, outputs=4)
+    node = {"domain": MS, "outputs": 4, "float32_outputs": (1, 2)}
+    check_as(device, dtype, op, inputs, weights=range(2, len(inputs)), **node)
 
 
 def test_skip_norm_rejects_a_gain_of_another_size(device):

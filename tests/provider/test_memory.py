@@ -105,6 +105,21 @@ def test_small_views_do_not_keep_their_large_roots_alive(device):
     assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
 
 
+def test_a_loops_scan_outputs_do_not_keep_every_state_alive(device):
+    model = parse("""
+        g (int64 trips, float[N] x) => (float[N] y, float[T] peaks) {
+            y, peaks = Loop(trips, "", x) <
+                body = step (int64 i, bool go, float[N] state) => (bool go, float[N] next, float peak) {
+                    next = Neg(state)
+                    peak = ReduceMax<keepdims = 0>(next)
+                }
+            >
+        }""")
+    session, feed = mlx_session(model, device), {"trips": i64(40), "x": rand(2 * MIB)}
+    assert peak_of(session, feed) <= 10 * feed["x"].nbytes
+    assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
+
+
 def test_partitions_share_one_copy_of_a_weight_and_free_it(device):
     w = rand(1024, 1024)
     model = parse(
