@@ -66,8 +66,8 @@ def test_a_long_counted_loop_never_reads_back(device):
     model = parse("""
         g (int64 trips, float[4, 300] table, float[300] x) => (float[300] y, float[N, 300] all) {
             y, all = Loop(trips, "", x) <
-                body = step (int64 i, bool going, float[300] sum) => (bool again, float[300] next, float[300] seen)
-                    <int64 stride = {1000}> {
+                body = step (int64 i, bool going, float[300] sum)
+                    => (bool again, float[300] next, float[300] seen) <int64 stride = {1000}> {
                     again = Identity(going)
                     which = Div(i, stride)
                     row = Gather(table, which)
@@ -108,7 +108,8 @@ def test_scan(device, attributes):
 
 def test_scan_of_opset_8_stops_each_row_at_its_length(device):
     graph = """
-        g (int64[2] lengths, float[2, 3] start, float[2, 4, 3] x) => (float[2, 3] total, float[2, 4, 3] trace) {
+        g (int64[2] lengths, float[2, 3] start, float[2, 4, 3] x)
+            => (float[2, 3] total, float[2, 4, 3] trace) {
             total, trace = Scan(lengths, start, x) <num_scan_inputs = 1, directions = [1],
                 body = step (float[3] sum, float[3] u) => (float[3] next, float[3] seen) {
                     next = Add(sum, u)
