@@ -126,7 +126,7 @@ def test_an_infinity_spreads_no_further_than_the_filter(device):
         ([1, 1], [2, 2], "both"),
         ([], [2, -1], "cannot resize"),
         ([1, 1e30], [], "too many|limit"),
-        ([], [2**24, 2**24], "memory"),
+        ([], [2**24, 2**24], "too many elements"),
     ],
 )
 def test_bad_input(device, scales, sizes, message):
