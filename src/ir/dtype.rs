@@ -62,10 +62,23 @@ pub enum Number {
     Float(f64),
 }
 
+// Inlined, these conversions run ahead of the match on the other variant's padding, which valgrind
+// reports in every host.
+
+#[inline(never)]
+fn int_to_float(int: i128) -> f64 {
+    int as f64
+}
+
+#[inline(never)]
+fn float_to_int(float: f64) -> i128 {
+    float as i128
+}
+
 impl Number {
     pub fn to_f64(self) -> f64 {
         match self {
-            Self::Int(int) => int as f64,
+            Self::Int(int) => int_to_float(int),
             Self::Float(float) => float,
         }
     }
@@ -74,7 +87,7 @@ impl Number {
     pub fn to_int(self) -> i128 {
         match self {
             Self::Int(int) => int,
-            Self::Float(float) => float as i128,
+            Self::Float(float) => float_to_int(float),
         }
     }
 }
