@@ -40,7 +40,7 @@ def test_minilm_takes_the_fused_path(minilm, capfd):
 
 def test_threads_sharing_a_session_get_their_own_answers(minilm, device):
     session, reference = mlx_session(minilm, device), cpu_session(minilm)
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(8) as pool:
         errors = pool.map(lambda length: relative_error(session, reference, tokens(2, length)), range(3, 27))
         assert max(errors) < 1e-4
 
