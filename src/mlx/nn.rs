@@ -86,6 +86,19 @@ impl Array {
         formula!(|x| x.mul(FRAC_1_SQRT_2)?.erf()?.add(1)?.mul(0.5)?.mul(x))
     }
 
+    /// `silu(self) * value`, with operands that broadcast.
+    pub fn gated_silu(&self, value: &Self) -> Result<Self> {
+        let gate = self;
+        cpu::gated_silu(gate, value)?
+            .map_or_else(|| formula!(|gate, value| gate.sigmoid()?.mul(gate)?.mul(value)), Ok)
+    }
+
+    pub fn leaky_relu(&self, alpha: f32) -> Result<Self> {
+        let x = self;
+        cpu::leaky_relu(x, alpha)?
+            .map_or_else(|| formula!(|x, alpha| x.mul(alpha)?.keep_where(&x.less(0)?, x)), Ok)
+    }
+
     /// Divides the last axis by its root mean square. `gain` is a vector of its size.
     pub fn rms_norm(&self, gain: Option<&Self>, epsilon: f32) -> Result<Self> {
         if self.size() == 0 {

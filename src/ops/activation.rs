@@ -10,7 +10,7 @@ const CONTRIB: &str = "com.microsoft";
 
 pub const OPERATORS: &[Operator] = &[
     op("Relu", 6.., |node| unary(node, NUMERIC, |x| x.maximum(0))),
-    op("LeakyRelu", 6.., |node| with_alpha(node, 0.01, leaky_relu)),
+    op("LeakyRelu", 6.., |node| with_alpha(node, 0.01, Array::leaky_relu)),
     op("PRelu", 7.., prelu),
     op("ThresholdedRelu", 10.., |node| with_alpha(node, 1.0, thresholded_relu)),
     op("Shrink", 9.., shrink),
@@ -42,10 +42,6 @@ pub const OPERATORS: &[Operator] = &[
 fn with_alpha(node: &mut Binder, default: f32, f: fn(&Array, f32) -> Result<Array>) -> Bound {
     let alpha = node.attr_or("alpha", default)?;
     unary(node, FLOAT, move |x| f(x, alpha))
-}
-
-pub fn leaky_relu(x: &Array, alpha: f32) -> Result<Array> {
-    formula!(|x, alpha| x.mul(alpha)?.keep_where(&x.less(0)?, x))
 }
 
 pub fn thresholded_relu(x: &Array, alpha: f32) -> Result<Array> {

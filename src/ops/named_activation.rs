@@ -1,6 +1,6 @@
 //! Activations that another operator's attributes name.
 
-use super::activation::{clipped_line, elu, leaky_relu, softplus, softsign, thresholded_relu};
+use super::activation::{clipped_line, elu, softplus, softsign, thresholded_relu};
 use super::prelude::*;
 use crate::mlx::formula;
 
@@ -49,7 +49,7 @@ impl Activation {
             Self::Sigmoid => x.sigmoid(),
             Self::Softsign => softsign(x),
             Self::Softplus => formula!(|x| softplus(x)),
-            Self::LeakyRelu(alpha) => leaky_relu(x, alpha),
+            Self::LeakyRelu(alpha) => x.leaky_relu(alpha),
             Self::ThresholdedRelu(alpha) => thresholded_relu(x, alpha),
             Self::Elu(alpha) => formula!(|x, alpha| elu(x, alpha)),
             Self::Affine(alpha, beta) => formula!(|x, alpha, beta| x.mul(alpha)?.add(beta)),

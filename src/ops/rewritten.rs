@@ -53,10 +53,7 @@ fn linear(node: &mut Binder) -> Bound {
 /// SwiGLU, but with operands that broadcast.
 fn gated_silu(node: &mut Binder) -> Bound {
     let (gate, value) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?);
-    node.computes(move |frame| {
-        let (gate, value) = (&frame[gate], &frame[value]);
-        formula!(|gate, value| gate.sigmoid()?.mul(gate)?.mul(value))
-    })
+    node.computes(move |frame| frame[gate].gated_silu(&frame[value]))
 }
 
 /// `x * cosines + concat(-upper, lower) * sines`.

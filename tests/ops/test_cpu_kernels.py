@@ -78,6 +78,13 @@ def test_where(layout):
     compare("y = Where(keep, a, b)", layout, 0, keep=keep, a=a, b=with_special(151, 1))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gated_silu(layout):
+    body, large, small = "s = Sigmoid(x) g = Mul(x, s) y = Mul(g, v)", rand(3, 151, 157), with_special(157)
+    for x, v in [(with_special(3, 151, 157), large), (large, small), (small, large)]:
+        compare(body, layout, x=np.where(np.abs(x) == 88, 0, x), v=np.clip(v, -200, 200))
+
+
 def test_a_reused_buffer_may_be_either_operand_or_both():
     body = "c = Add(a, b) d = Sub(b, c) e = Mul(d, d) t = Transpose(e) y = Sub(e, t)"
     compare(body, tolerance=0, a=rand(301, 301), b=rand(301))
@@ -113,6 +120,13 @@ def test_products(rows, depth, columns, layout):
         compare("y = Gemm<alpha = 0.5, beta = -2.0, transB = 1>(a, b, c)", layout, a=a, b=b.T, c=c)
 
 
+WINOGRAD = [
+    ((2, 32, 21, 24), (40, 32, 3, 3), [1, 1, 1, 1]),
+    ((1, 40, 15, 13), (136, 40, 3, 3), [0, 4, 1, 2]),
+    ((50, 32, 1, 3), (32, 32, 3, 3), [1, 0, 1, 0]),
+]
+
+
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
 @pytest.mark.parametrize(
     ("x", "weights", "attributes"),
@@ -122,14 +136,18 @@ def test_products(rows, depth, columns, layout):
         ((1, 33, 7, 9), (101, 33, 3, 2), "pads = [2, 1, 0, 3], dilations = [2, 3]"),
         ((3, 17, 1001), (1, 17, 7), "pads = [9, 9], dilations = [3]"),
         ((1, 17, 49), (9, 17, 1), "strides = [1]"),
+        ((2, 5, 301), (9, 5, 4), "pads = [2, 3], strides = [2]"),
+        ((2, 5, 3, 151), (9, 5, 1, 3), "pads = [1, 1, 1, 0], strides = [2, 1]"),
+        *((x, weights, f"pads = {pads}") for x, weights, pads in WINOGRAD),
         ((2, 35, 29, 31), (35, 1, 3, 5), "group = 35, pads = [1, 2, 1, 2], strides = [1, 2]"),
         ((1, 35, 999), (35, 1, 3), "group = 35, pads = [9, 9], dilations = [9]"),
     ],
 )
 def test_convolutions(x, weights, attributes, layout):
     x = rand(*x)
-    x.flat[x.size // 2] = np.nan
-    compare(f"y = Conv<{attributes}>(x, w)", layout, x=x, w=rand(*weights) / weights[1])
+    for value in (0, np.nan, np.inf):
+        x.flat[x.size // 2] = value
+        compare(f"y = Conv<{attributes}>(x, w)", layout, x=x, w=rand(*weights) / weights[1])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -154,9 +172,11 @@ def test_attention(queries, keys, layout):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 67])
-@pytest.mark.parametrize(("bits", "block"), [(2, 32), (4, 32), (4, 128), (8, 64)])
-def test_quantized_products(bits, block, rows):
-    rng, outputs, blocks = np.random.default_rng(0), 259, 11
+@pytest.mark.parametrize("blocks", [1, 11, 16])
+@pytest.mark.parametrize("block", [32, 64, 128])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_quantized_products(bits, block, blocks, rows):
+    rng, outputs = np.random.default_rng(0), 259
     codes = rng.integers(0, 256, (outputs, blocks, block * bits // 8), np.uint8)
     zeros = rng.integers(0, 256, (outputs, -(-blocks * bits // 8)), np.uint8)
     x, scales = rand(rows, blocks * block), rand(outputs, blocks) / f32(2**bits * 10)

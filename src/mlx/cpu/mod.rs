@@ -30,6 +30,8 @@ replacements! {
     elementwise::cast(x: &Array, dtype: crate::ir::DType);
     elementwise::select(condition: &Array, a: &Array, b: &Array);
     elementwise::gelu(x: &Array);
+    elementwise::gated_silu(gate: &Array, value: &Array);
+    elementwise::leaky_relu(x: &Array, alpha: f32);
     matmul::matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>);
     quantized::quantized_matmul(x: &Array, weights: &Quantized, group: i64);
     reduce::reduce(x: &Array, reduction: Reduction, axes: &[usize], dims: &[i64]);

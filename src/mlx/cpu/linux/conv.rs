@@ -11,35 +11,35 @@ use rten_tensor::prelude::*;
 use super::matmul::{TILE_ROWS, by_weight_rows, dense_matrix, multiply_into, pack};
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
-use super::{fit_float32, floats, reserve, reserve_copy, widened, write};
+use super::{fit_float32, floats, reserve, reserve_copy, widened, winograd, write};
 use crate::mlx::{Array, Window};
 
 const UNIT: Window = Window { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
 
 /// A spatial axis, with its size in the input and in the result.
 #[derive(Clone, Copy)]
-struct Axis {
-    window: Window,
-    dim: i64,
-    count: usize,
+pub struct Axis {
+    pub window: Window,
+    pub dim: i64,
+    pub count: usize,
 }
 
 impl Axis {
     /// Where a window's element lies, unless it is in the padding.
-    fn place(&self, position: usize, tap: i64) -> Option<usize> {
+    pub fn place(&self, position: usize, tap: i64) -> Option<usize> {
         let place = position as i64 * self.window.stride + tap * self.window.dilation - self.window.before;
         (0..self.dim).contains(&place).then_some(place as usize)
     }
 }
 
-struct Patches<'a> {
-    x: &'a [f32],
-    axes: [Axis; 2],
-    channels: usize,
+pub struct Patches<'a> {
+    pub x: &'a [f32],
+    pub axes: [Axis; 2],
+    pub channels: usize,
 }
 
 impl Patches<'_> {
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         (self.axes[0].window.size * self.axes[1].window.size) as usize * self.channels
     }
 
@@ -70,6 +70,19 @@ impl Patches<'_> {
         }
     }
 
+    /// The patches as overlapping rows of the input, if they are runs of one line, clear of the padding.
+    fn in_place(&self, first: usize, count: usize) -> Option<Matrix<'_>> {
+        let ([down, across], channels) = (self.axes, self.channels);
+        let (row, column) = (first / across.count, first % across.count);
+        (down.window.size == 1 && across.window.dilation == 1 && column + count <= across.count)
+            .then_some(())?;
+        across.place(column + count - 1, across.window.size - 1)?;
+        let line = row / down.count * down.dim as usize + down.place(row % down.count, 0)?;
+        let x = &self.x[(line * across.dim as usize + across.place(column, 0)?) * channels..];
+        Matrix::from_slice_with_strides([count, self.len()], x, [across.window.stride as usize * channels, 1])
+            .ok()
+    }
+
     fn convolve(&self, weights: Matrix, results: &mut [MaybeUninit<f32>]) {
         let (outputs, len) = (weights.size(0), self.len());
         let positions = results.len() / outputs;
@@ -83,9 +96,13 @@ impl Patches<'_> {
         let weights = pack(weights.transposed());
         let tiles = results.par_chunks_mut(TILE_ROWS * outputs).enumerate();
         tiles.for_each_init(Vec::new, |patches, (tile, results)| {
-            patches.resize(results.len() / outputs * len, 0.0);
-            self.read(tile * TILE_ROWS, patches);
-            multiply_into(results, dense_matrix(patches, len), GemmInputB::Packed(&weights), 1.0);
+            let (first, count) = (tile * TILE_ROWS, results.len() / outputs);
+            let patches = self.in_place(first, count).unwrap_or_else(|| {
+                patches.resize(count * len, 0.0);
+                self.read(first, patches);
+                dense_matrix(patches, len)
+            });
+            multiply_into(results, patches, GemmInputB::Packed(&weights), 1.0);
         });
     }
 
@@ -128,7 +145,11 @@ pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Opt
             let (x, weights) = (View::of(&inputs[0]).into_dense(), View::of(&inputs[1]));
             let patches = Patches { x: &x, axes, channels: channels as usize };
             if is_dense {
-                return patches.convolve(dense_matrix(&weights.into_dense(), patches.len()), results);
+                let weights = weights.into_dense();
+                if !winograd::convolve(&patches, &weights, results) {
+                    patches.convolve(dense_matrix(&weights, patches.len()), results);
+                }
+                return;
             }
             let channels_last: Vec<_> = (1..inputs[1].dims.len()).chain([0]).collect();
             patches.convolve_each_channel(&weights.transposed(&channels_last).into_dense(), results);

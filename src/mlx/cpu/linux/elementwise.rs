@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use anyhow::Result;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use itertools::izip;
 use rten_simd::SimdUnaryOp;
 use rten_vecmath::{Erf, Exp, Gelu, Sigmoid, Tanh};
 
@@ -85,6 +86,27 @@ pub fn unary(method: &str, x: &Array) -> Option<Result<Array>> {
 
 pub fn gelu(x: &Array) -> Option<Result<Array>> {
     fit_float32([x]).then(|| Array::in_memory_order([x], |[x]| map(x, Gelu {})))
+}
+
+pub fn gated_silu(gate: &Array, value: &Array) -> Option<Result<Array>> {
+    large(&[gate, value]).filter(|_| fit_float32([gate, value]))?;
+    let kernel = |[gate, value]: [&Array; 2]| {
+        let dims = shape::broadcast(gate.shape(), value.shape())?;
+        blockwise!(&dims, DType::F32, |results: f32, gate: f32, value: f32| {
+            izip!(Sigmoid {}.map(gate, results), gate, value)
+                .for_each(|(y, gate, value)| *y = *y * gate * value)
+        })
+    };
+    Some(Array::in_memory_order([gate, value], |operands| widened(operands, kernel)))
+}
+
+pub fn leaky_relu(x: &Array, alpha: f32) -> Option<Result<Array>> {
+    large(&[x]).filter(|_| x.dtype() == DType::F32)?;
+    Some(Array::in_memory_order([x], |[x]| {
+        blockwise!(x.shape(), DType::F32, |results: f32, x: f32| {
+            write(results, x.iter().map(|&x| if x < 0.0 { x * alpha } else { x }))
+        })
+    }))
 }
 
 pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {

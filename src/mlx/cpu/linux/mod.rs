@@ -7,11 +7,13 @@ pub mod conv;
 pub mod elementwise;
 pub mod matmul;
 pub mod quantized;
+mod quantized_row;
 pub mod reduce;
 pub mod rows;
 mod sgemm;
 pub mod threads;
 mod view;
+mod winograd;
 
 use std::mem::MaybeUninit;
 

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use anyhow::Result;
 use itertools::{Itertools, izip};
 use rten_simd::SimdOp;
-use rten_vecmath::{Normalize, NormalizeOptions, Softmax, Sum, SumSquareSub};
+use rten_vecmath::{Normalize, NormalizeOptions, Softmax};
 
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
@@ -60,8 +60,8 @@ fn normalize(x: &Array, centers: bool, affine: [Option<&Array>; 2], epsilon: f32
     let kernel = move |inputs: &[Input], results: &mut _| {
         let [gain, bias] = [0, 1].map(|at| given[at].then(|| View::of(&inputs[1 + at]).into_dense()));
         for_each_row(&inputs[0], results, |_, row, results| {
-            let mean = if centers { average(row, |part| Sum::new(part).dispatch()) } else { 0.0 };
-            let variance = average(row, |part| SumSquareSub::new(part, mean).dispatch());
+            let mean = if centers { average(row, |x| x) } else { 0.0 };
+            let variance = average(row, |x| (x - mean) * (x - mean));
             let options = NormalizeOptions {
                 pre_scale_bias: mean,
                 scale: (variance + epsilon).sqrt().recip(),
@@ -76,8 +76,16 @@ fn normalize(x: &Array, centers: bool, affine: [Option<&Array>; 2], epsilon: f32
 }
 
 /// Sums a part at a time, since one long float32 sum drifts.
-fn average(row: &[f32], sum: impl Fn(&[f32]) -> f32) -> f32 {
-    (row.chunks(4096).map(|part| f64::from(sum(part))).sum::<f64>() / row.len() as f64) as f32
+fn average(row: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let mut total = 0.0;
+    vectorized!(for part in row.chunks(4096) {
+        let (mut sums, (vectors, rest)) = ([0.0; 16], part.as_chunks::<16>());
+        for vector in vectors {
+            sums.iter_mut().zip(vector).for_each(|(sum, &x)| *sum += term(x));
+        }
+        total += f64::from(sums.iter().sum::<f32>() + rest.iter().map(|&x| term(x)).sum::<f32>());
+    });
+    (total / row.len() as f64) as f32
 }
 
 pub fn rope(x: &Array, periods: &Array, interleaved: bool, first: &Array) -> Option<Result<Array>> {

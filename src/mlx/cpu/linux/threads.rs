@@ -59,7 +59,7 @@ impl<'a> Scattered<'a> {
     }
 }
 
-pub struct Vectorized<F>(pub F);
+struct Vectorized<F>(F);
 
 impl<F: FnOnce()> SimdOp for Vectorized<F> {
     type Output = ();
@@ -70,13 +70,19 @@ impl<F: FnOnce()> SimdOp for Vectorized<F> {
     }
 }
 
+/// The bound makes the closure one that is called once. Any other kind would be called through a shim
+/// that is not inlined, and so is compiled for the oldest processors.
+pub fn dispatch(work: impl FnOnce()) {
+    Vectorized(work).dispatch();
+}
+
 /// Has the compiler vectorize a loop for the machine that runs it.
 macro_rules! vectorized {
     ($body:expr) => {
-        rten_simd::SimdOp::dispatch($crate::mlx::cpu::linux::threads::Vectorized(
+        $crate::mlx::cpu::linux::threads::dispatch(
             #[inline(always)]
             || $body,
-        ))
+        )
     };
 }
 
