@@ -50,6 +50,7 @@ FORMS = {
     "packed rotary": {"packed": True, "pairs": 8},
     "interleaved partial": {"size": 64, "pairs": 16, "rotary_interleaved": 1, "scale": 0.1},
     "window": {"local_window_size": 3},
+    "empty window": {"local_window_size": 0},
     "softcap": {"softcap": 2.0, "local_window_size": 4},
     "sinks": {"extra": {11: rand(HEADS)}},
     "smooth softcap": {"smooth_softmax": 1, "softcap": 3.0},
@@ -58,17 +59,10 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("step", STEPS)
-def test_each_form_at_each_kind_of_step(device, step, form):
-    inputs, node = case(*STEPS[step], **FORMS[form])
-    check_as(device, np.float32, OP, inputs, weights=[7, 8], defined=in_use(STEPS[step][1]), **node)
-
-
 @each_float
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("step", ["fixed", "chunk"])
-def test_each_form_in_each_type(device, dtype, step, form):
+@pytest.mark.parametrize("step", STEPS)
+def test_each_form_at_each_kind_of_step(device, dtype, step, form):
     inputs, node = case(*STEPS[step], **FORMS[form])
     check_as(device, dtype, OP, inputs, weights=[7, 8], defined=in_use(STEPS[step][1]), **node)
 
@@ -91,17 +85,19 @@ def test_padded_chunks(device, dtype):
     check_as(device, dtype, OP, inputs, weights=[7, 8], defined=in_use(totals, counts), **node)
 
 
+@each_float
 @pytest.mark.parametrize("stage", [1, 2])
 @pytest.mark.parametrize("form", ["plain", "softcap"])
-def test_scores_output(device, stage, form):
+def test_scores_output(device, dtype, stage, form):
     inputs, node = case(*STEPS["chunk in fixed"], outputs=4, qk_output=stage, **FORMS[form])
-    check_as(device, np.float32, OP, inputs, defined=in_use([11]), **node)
+    check_as(device, dtype, OP, inputs, defined=in_use([11]), **node)
 
 
-def test_a_layer_may_read_the_cache_of_another(device):
+@each_float
+def test_a_layer_may_read_the_cache_of_another(device, dtype):
     inputs, node = case(1, [8], 8, pairs=8)
     inputs[1:3] = (x[:, :0] for x in inputs[1:3])
-    check_as(device, np.float32, OP, inputs, weights=[7, 8], **node)
+    check_as(device, dtype, OP, inputs, weights=[7, 8], **node)
 
 
 @each_float

@@ -69,10 +69,11 @@ def test_rarer_forms_agree_with_the_cpu_provider(device, form):
     check_as(device, np.float32, "MatMulNBits", inputs, weights=range(1, 6), **node)
 
 
-def test_a_projection_may_be_left_out(device):
+@each_float
+def test_a_projection_may_be_left_out(device, dtype):
     inputs, node, _ = n_bits(4, 32, 64, bias=True)
     inputs[1] = inputs[1][:0]
-    check_as(device, np.float32, "MatMulNBits", inputs, weights=[1, 2], **node)
+    check_as(device, dtype, "MatMulNBits", inputs, weights=[1, 2], **node)
 
 
 def test_long_half_precision_sums_do_not_stall(device):

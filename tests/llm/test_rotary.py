@@ -31,9 +31,10 @@ def test_microsoft_rotary_embedding(device, dtype, layout, positions):
     check_as(device, dtype, "RotaryEmbedding", inputs, weights=[2, 3], domain=MS, **attributes)
 
 
-def test_the_tables_tell_the_head_size_and_may_be_scaled(device):
+@each_float
+def test_the_tables_tell_the_head_size_and_may_be_scaled(device, dtype):
     inputs = [rand(2, 3, 32), POSITIONS["counting"], *(1.2 * table for table in tables(20, 4))]
-    check_as(device, np.float32, "RotaryEmbedding", inputs, weights=[2, 3], domain=MS)
+    check_as(device, dtype, "RotaryEmbedding", inputs, weights=[2, 3], domain=MS)
 
 
 @pytest.mark.parametrize(("length", "positions"), [(1, [[7], [2]]), (3, [[9, 0, 3], [1, 2, 3]]), (3, [5])])

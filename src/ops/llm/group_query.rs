@@ -106,7 +106,7 @@ fn group_query_attention(node: &mut Binder) -> Bound {
     let (bias, sinks) = (node.optional_tensor(10, UP_TO_FLOAT32)?, node.optional_tensor(11, UP_TO_FLOAT32)?);
     let (scale, softcap) = (scale_attribute(node)?, node.attr_or("softcap", 0f32)?.max(0.0));
     let before =
-        Some(node.attr_or("local_window_size", -1i64)?).filter(|&size| size > 0).map(|size| size - 1);
+        Some(node.attr_or("local_window_size", -1i64)?).filter(|&size| size >= 0).map(|size| size - 1);
     let after = node.attr_or("causal", true)?.then_some(0);
     let is_smooth = node.attr_or("smooth_softmax", 0i64)? == 1;
     let stage = match node.attr_or("qk_output", 0i64)? {
