@@ -1,6 +1,6 @@
 //! A lazy MLX array, and the macros that every other file here builds them with.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
 use std::fmt;
 use std::rc::Rc;
@@ -66,6 +66,11 @@ pub(super) struct Lineage {
     pub transpose_of: Option<(Array, Shape)>,
     /// How updates reach the caller's buffer, if this is a cache that lives there.
     pub cache: Option<super::cache::Cache>,
+    /// The elements fill a buffer in row-major order. An elementwise result may not: it can take over
+    /// its operand's strides, and its place within a buffer.
+    pub fills_buffer: bool,
+    /// In a trace, at most how many arrays MLX could fuse into this one's kernel.
+    pub fused_arrays: Cell<usize>,
 }
 
 impl Drop for Handle {
@@ -194,7 +199,7 @@ impl Array {
     }
 
     pub fn scalar(dtype: DType, value: impl Into<Number>) -> Result<Self> {
-        Self::from_tensor(&Tensor::scalar(dtype, value))?.with_every_digit()
+        Self::from_tensor(&Tensor::scalar(dtype, value))
     }
 
     /// One value seen at every index, which takes no memory.

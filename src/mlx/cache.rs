@@ -120,7 +120,8 @@ impl Array {
             Some(Cache::Writable) => tally::unallocated(|| self.with_each(&patches)),
             Some(Cache::ReadOnly(_) | Cache::Remote(_)) if !patches.is_empty() => {
                 let whole = tally::unallocated(|| tally::uncounted(|| self.with_each(&patches)))?;
-                Ok(whole.with_lineage(|lineage| lineage.cache = Some(Cache::Patched(self.clone(), patches))))
+                let cache = Some(Cache::Patched(self.clone(), patches));
+                Ok(whole.with_lineage(|lineage| (lineage.cache, lineage.fills_buffer) = (cache, false)))
             }
             _ => self.with_each(&patches),
         }

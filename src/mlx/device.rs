@@ -45,6 +45,10 @@ impl Device {
     pub(super) fn evaluates_on_cpu(self) -> bool {
         self != Self::Gpu
     }
+
+    pub(super) fn is_cuda(self) -> bool {
+        self == Self::Gpu && backend().is_ok_and(|backend| backend == Backend::Cuda)
+    }
 }
 
 impl fmt::Display for Device {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
-use super::{Array, Backend, Device, backend, device};
+use super::{Array, Device, device};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
@@ -30,7 +30,7 @@ impl Array {
         // Metal pads other lengths to a power of two at least twice as long.
         let most = if length.count_ones() == 1 { METAL_LONGEST } else { METAL_LONGEST / 2 };
         ensure!(
-            length <= most || Device::current() == Device::Cpu || backend()? == Backend::Cuda,
+            length <= most || Device::current() == Device::Cpu || Device::current().is_cuda(),
             "a transform of length {length} is past Metal's limit of {most}"
         );
         let (n, half) = (narrow(length)?, length / 2 + 1);
@@ -53,7 +53,9 @@ impl Array {
         if length == 1 {
             return signal.crop(-1, 0, writes[1]);
         }
-        let signal = signal.crop(-1, 0, reads[1])?.reshape(&[rows, -1])?.contiguous()?;
+        let signal = signal.crop(-1, 0, reads[1])?.reshape(&[rows, -1])?;
+        // A GPU loads pairs of floats, which a slice may misalign.
+        let signal = if Device::current() == Device::Cpu { signal.contiguous() } else { signal.aligned() }?;
         let (mut source, mut result, stream) = (Complex(ABSENT), Complex(ABSENT), device::stream()?);
         let element = if reads[1] == 2 { MLX_COMPLEX64 } else { MLX_FLOAT32 };
         call!(mlx_view(&mut source.0, signal.raw(), element, stream))?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::array::List;
 use super::error::check;
-use super::{Array, Device, tally};
+use super::{Array, Device, replay, tally};
 use crate::sys::mlx::*;
 
 /// Elementwise arithmetic alone: it is traced once for all shapes, so it may not look at them.
@@ -49,7 +49,9 @@ fn compile(formula: Formula) -> Result<mlx_closure> {
 pub fn fused<const N: usize>(operands: [&Array; N], formula: Formula) -> Result<Array> {
     Array::in_memory_order(operands, |operands| {
         let key = (formula as usize, Device::current());
-        if key.1 == Device::Cpu || operands.iter().any(|operand| operand.size() == 0) {
+        // A trace is fused as a whole.
+        if key.1 == Device::Cpu || replay::is_tracing() || operands.iter().any(|operand| operand.size() == 0)
+        {
             return formula(&operands.map(Array::clone));
         }
         // Replayed without fusing, a trace takes a new buffer for each step, which no GPU would.

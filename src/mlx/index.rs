@@ -9,8 +9,8 @@ use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape, Tensor};
 use crate::sys::mlx::*;
 
-/// Metal binds 31 buffers to a kernel, and its gather and scatter use 20 before the first index array.
-pub(super) const MOST_INDEX_ARRAYS: usize = 11;
+/// Metal binds 31 buffers to a kernel, and its gather uses 20 before the first index array.
+const MOST_INDEX_ARRAYS: usize = 11;
 
 /// Arrays that index an array's leading axes, one each, and broadcast together. They are in range.
 pub struct Positions {
@@ -57,13 +57,19 @@ impl Positions {
     }
 
     /// The same positions, as one row-major index into the axes merged.
-    pub(super) fn merged(&self) -> Result<Self> {
+    fn merged(&self) -> Result<Self> {
         let mut flat = Array::full(&self.shape, DType::I64, 0)?;
         for (index, &dim) in self.indices.iter().zip(&self.bounds) {
             let index = index.cast(DType::I64)?;
             flat = flat.mul(dim)?.add(index.add(dim)?.keep_where(&index.less(0)?, &index)?)?;
         }
         Ok(Self::trusted(flat, shape::element_count(&self.bounds)? as i64))
+    }
+
+    /// Like [`Self::merged`], as a vector.
+    pub(super) fn listed(&self) -> Result<Self> {
+        let merged = self.merged()?;
+        Ok(Self::trusted(merged.indices[0].reshape(&[-1])?, merged.bounds[0]))
     }
 
     /// The axes of `data` that are not indexed.
@@ -184,6 +190,12 @@ impl Array {
         if self.size() == 0 {
             return Self::full(self.shape(), DType::I32, 0);
         }
+        let len = self.shape()[axis];
+        if Self::overflows_grid(self.size() / len as usize) {
+            let last = self.move_axis(axis as i64, -1)?;
+            let order = Self::in_batches([&last.reshape(&[-1, len])?], |[rows]| rows.argsort(1))?;
+            return order.reshape(last.shape())?.move_axis(-1, axis as i64);
+        }
         // Metal steps from row to row by one stride, which mixes up those of a transpose or a broadcast.
         let rows = self.dense()?;
         kernel!(mlx_argsort_axis(rows.raw(), axis as i32))?.bitcast(DType::I32)
@@ -199,7 +211,7 @@ impl Array {
             return Ok(self.clone());
         }
         let ([start, stop, step], rank) = (self.slice_bounds(spans)?, self.rank());
-        kernel!(mlx_slice_update(
+        let updated = kernel!(mlx_slice_update(
             self.raw(),
             update.raw(),
             start.as_ptr(),
@@ -208,6 +220,8 @@ impl Array {
             rank,
             step.as_ptr(),
             rank
-        ))
+        ))?;
+        // MLX returns an update of the whole as it is.
+        Ok(if update.size() == self.size() { updated } else { updated.laid_out_like(self) })
     }
 }

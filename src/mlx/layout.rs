@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::array::{List, narrow, narrow_all, raw_dtype, raw_shape};
-use super::{Array, IntoArray, guard};
+use super::{Array, IntoArray};
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
 use crate::sys::mlx::*;
@@ -44,8 +44,7 @@ impl Array {
         // pair the wrong elements. A transpose that moves nothing makes it look at the strides again.
         let long_axes = |dims: &[i64]| dims.iter().filter(|&&dim| dim > 1).count();
         if (2..long_axes(&target)).contains(&long_axes(self.shape())) && !self.is_on_host() {
-            let order = (0..raw.len() as i32).collect_vec();
-            reshaped = view!(mlx_transpose_axes(reshaped.raw(), order.as_ptr(), order.len()))?;
+            reshaped = reshaped.behind_a_view()?;
         }
         let reshaped = reshaped.drawn_from(self);
         let strides =
@@ -56,6 +55,12 @@ impl Array {
         } else {
             Ok(reshaped)
         }
+    }
+
+    /// A transpose that moves nothing.
+    pub(super) fn behind_a_view(&self) -> Result<Self> {
+        let order = (0..self.rank() as i32).collect_vec();
+        view!(mlx_transpose_axes(self.raw(), order.as_ptr(), order.len()))
     }
 
     /// Inserts an axis of size one, which becomes `axis` of the result.
@@ -82,7 +87,8 @@ impl Array {
             return Ok(self.clone());
         }
         let raw = raw_shape(target)?;
-        Ok(view!(mlx_broadcast_to(self.raw(), raw.as_ptr(), raw.len()))?.drawn_from(self))
+        Ok(Self::fusable([self], |[x]| view!(mlx_broadcast_to(x.raw(), raw.as_ptr(), raw.len())))?
+            .drawn_from(self))
     }
 
     pub fn transpose(&self, order: &[i64]) -> Result<Self> {
@@ -121,14 +127,14 @@ impl Array {
         let full = operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape()))?;
         let mut full_sized = operands.iter().filter(|one| *one.shape() == *full);
         let Some((_, order)) = full_sized.find_map(|one| one.lineage().transpose_of.as_ref()) else {
-            return f(operands);
+            return Self::fusable(operands, f);
         };
         let undo = inverse(order);
         let align = |one: &&Self| {
             if one.rank() == 0 { Ok((*one).clone()) } else { one.with_rank(full.len())?.transpose(&undo) }
         };
         let aligned: Vec<_> = operands.iter().map(align).try_collect()?;
-        f(std::array::from_fn(|index| &aligned[index]))?.transpose(order)
+        Self::fusable(std::array::from_fn(|index| &aligned[index]), f)?.transpose(order)
     }
 
     /// One span for each axis.
@@ -195,8 +201,14 @@ impl Array {
             let sources: Vec<_> = parts.iter().map(|part| part.transpose(&inverse(&order))).try_collect()?;
             return Self::concat(&sources.iter().collect_vec(), order[axis])?.transpose(&order);
         }
+        Self::joined(parts, axis)
+    }
+
+    /// Two or more parts that fit together, in a new buffer.
+    pub(super) fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>, axis: usize) -> Result<Self> {
         let list = List::new(parts)?;
-        kernel!(mlx_concatenate_axis(list.0, axis as i32))
+        Ok(kernel!(mlx_concatenate_axis(list.0, axis as i32))?
+            .with_lineage(|lineage| lineage.fills_buffer = true))
     }
 
     /// Adds `(before, after)` elements of `value` to each axis.
@@ -254,20 +266,5 @@ impl Array {
     /// The same bytes as another type. If its size differs, the last axis changes to match.
     pub fn bitcast(&self, dtype: DType) -> Result<Self> {
         view!(mlx_view(self.raw(), raw_dtype(dtype)))
-    }
-
-    /// Row-major, for a kernel that misreads other strides. That seldom takes a copy, so none is counted.
-    pub(super) fn dense(&self) -> Result<Self> {
-        if self.is_on_host() { Ok(self.clone()) } else { view!(mlx_contiguous(self.raw(), false)) }
-    }
-
-    /// The elements in row-major order, in a buffer not much larger than they need.
-    pub fn contiguous(&self) -> Result<Self> {
-        guard::fits_in_memory(self.nbytes())?;
-        if self.is_on_host() {
-            return Ok(self.clone());
-        }
-        let row_major = view!(mlx_contiguous(self.raw(), false))?;
-        if self.lineage().transpose_of.is_some() { row_major.launched() } else { Ok(row_major) }
     }
 }

@@ -62,7 +62,9 @@ impl Array {
             let dims = [&self.shape()[..self.rank() - 1], &[other.dim(1)?]].concat();
             // With more than two axes MLX folds the rows, which only a plain vector survives.
             let is_row = addend.size() == 1 || addend.shape().last() == Some(&(addend.size() as i64));
-            if *shape::broadcast(&dims, addend.shape())? == *dims && (is_row || self.rank() == 2) {
+            // For a single column, Metal steps down the addend by the stride of its last axis.
+            let is_matrix = self.rank() == 2 && other.dim(1)? > 1;
+            if *shape::broadcast(&dims, addend.shape())? == *dims && (is_row || is_matrix) {
                 let addend = if is_row { addend.reshape(&[-1])? } else { addend.clone() };
                 return self.addmm(other, &addend, alpha, beta);
             }

@@ -28,6 +28,26 @@ pub enum Mask<'a> {
     Array(&'a Array),
 }
 
+/// Whether the GPU has one kernel for these queries, keys and values.
+fn has_fused_attention([q, k, v]: [&Array; 3], mask: Mask) -> Result<bool> {
+    let ([_, heads, queries, size], [_, key_heads, length, _], value_size) =
+        (q.dims()?, k.dims()?, v.dim(3)?);
+    let is_among = |sizes: &[i64]| size == value_size && sizes.contains(&size);
+    let causal_fits = !matches!(mask, Mask::Causal) || queries <= length;
+    Ok(if Device::current().is_cuda() {
+        let by_cudnn =
+            q.dtype().is_half() && [size, value_size].iter().all(|size| size % 8 == 0 && *size <= 128);
+        by_cudnn && queries > 1 && causal_fits
+            || queries < 4 && is_among(&[64, 96, 128]) && !matches!(mask, Mask::Array(_))
+    } else if queries <= 8 {
+        (is_among(&[64, 96, 128, 256]) || (size, value_size) == (192, 128))
+            && queries * (heads / key_heads) <= 32
+            && queries <= length
+    } else {
+        is_among(&[64, 72, 80, 96, 128]) && causal_fits
+    })
+}
+
 impl Array {
     pub fn softmax(&self, axis: i64) -> Result<Self> {
         let index = self.axis(axis)?;
@@ -120,7 +140,15 @@ impl Array {
     pub fn rope(&self, periods: &Self, interleaved: bool, first: &Self) -> Result<Self> {
         let (dims, no_base) =
             (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
-        Self::summing_in_float32([self], |[x]| {
+        // A GPU would step through a vector of one, and on past its end.
+        let first = if first.size() == 1 { &first.reshape(&[])? } else { first };
+        ensure!(
+            first.rank() == 0 || first.shape() == [self.dim(0)?],
+            "the positions {first} do not fit {self}"
+        );
+        // CUDA gives the result its operand's strides, even those of a broadcast.
+        let x = if Device::current().is_cuda() { &self.dense()? } else { self };
+        Self::summing_in_float32([x], |[x]| {
             if let Some(fast) = cpu::rope(x, periods, interleaved, first)? {
                 return Ok(fast);
             }
@@ -128,7 +156,7 @@ impl Array {
         })
     }
 
-    /// One kernel that a GPU runs with float32 sums. The CPU's would round each step to half precision.
+    /// One kernel that Metal runs with float32 sums. The CPU's would round each step to half precision.
     pub(super) fn summing_in_float32<const N: usize>(
         operands: [&Self; N],
         f: impl FnOnce([&Self; N]) -> Result<Self>,
@@ -162,21 +190,13 @@ impl Array {
         mask: Mask,
         sinks: Option<&Self>,
     ) -> Result<Self> {
-        let ([batch, heads, queries, size], [_, key_heads, length, _]) = (self.dims()?, keys.dims()?);
+        let ([batch, heads, queries, _], [_, _, length, _]) = (self.dims()?, keys.dims()?);
         let usable = [self, keys, values].iter().all(|part| part.size() > 0 && part.dtype() != DType::F64);
         ensure!(usable && values.dims::<4>()?[2] == length, "cannot attend {self} to {keys} and {values}");
         if let Some(fast) = cpu::attend([self, keys, values], scale, mask, sinks)? {
             return Ok(fast);
         }
-        let has_fused_kernel = values.dim(3)? == size
-            && match queries {
-                ..=8 => {
-                    matches!(size, 64 | 96 | 128 | 256)
-                        && queries * (heads / key_heads) <= 32
-                        && queries <= length
-                }
-                _ => matches!(size, 64 | 72 | 80 | 96 | 128),
-            };
+        let has_fused_kernel = has_fused_attention([self, keys, values], mask)?;
         if Device::current().evaluates_on_cpu() || !has_fused_kernel {
             // Without a fused kernel, MLX holds every score at once.
             let scores = shape::element_count(&[batch, heads, queries, length, 4])?;
@@ -201,7 +221,10 @@ impl Array {
                 false
             ))
         };
-        if has_fused_kernel {
+        if has_fused_kernel && queries == 1 && self.dtype().is_half() && Device::current().is_cuda() {
+            // MLX would take a window of a cache for its first rows, and have cuDNN read before it.
+            attend([self, &keys.aligned()?, &values.aligned()?])
+        } else if has_fused_kernel {
             Self::summing_in_float32([self, keys, values], attend)
         } else {
             // On every device those scores would have the queries' type, and could overflow it.

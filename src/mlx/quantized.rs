@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
-use super::{Array, cpu};
+use super::{Array, Device, cpu};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
 use crate::sys::mlx::*;
@@ -26,6 +26,11 @@ fn given(value: i64) -> Result<mlx_optional_int> {
 }
 
 impl Quantized<'_> {
+    /// The most columns in a group. CUDA's kernel lacks the shared memory for 128 in float32.
+    pub fn largest_group(dtype: DType) -> i64 {
+        if dtype == DType::F32 && Device::current().is_cuda() { 64 } else { 128 }
+    }
+
     pub fn columns(&self) -> Result<i64> {
         Ok(self.words.dim(-1)? * 32 / self.bits)
     }
@@ -67,6 +72,9 @@ impl Quantized<'_> {
 
     /// Like [`Array::matmul_gathered`], with the transposes of these matrices.
     pub fn apply_gathered(&self, x: &Array, picks: &Array, sorted: bool) -> Result<Array> {
+        if Array::overflows_grid(picks.size()) && picks.dim(0)? == x.dim(0)? && picks.rank() == 1 {
+            return Array::in_batches([x, picks], |[x, picks]| self.apply_gathered(x, picks, sorted));
+        }
         let (group, bits, mode) = (given(self.group_for(x)?)?, given(self.bits)?, c"affine".as_ptr());
         Array::summing_in_float32([x, self.scales, self.biases], |[x, scales, biases]| {
             let (words, scales, biases) = (self.words.raw(), scales.raw(), biases.raw());

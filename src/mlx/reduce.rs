@@ -105,7 +105,17 @@ impl Array {
             let nothing = || Self::full(self.shape(), self.dtype(), reduction.identity(self.dtype()));
             return if exclusive { nothing() } else { Ok(self.clone()) };
         }
-        let (wide, same_type) = (self.widen()?, mlx_optional_dtype { value: MLX_BOOL, has_value: false });
+        // A GPU can launch too many blocks, which write past the result, unless the axis is outermost or
+        // innermost in memory.
+        let (before, after) = (&self.shape()[..axis as usize], &self.shape()[axis as usize + 1..]);
+        if Device::current() != Device::Cpu
+            && [before, after].iter().all(|dims| dims.iter().any(|&dim| dim > 1))
+        {
+            let last = self.move_axis(axis.into(), -1)?.accumulate(reduction, -1, reverse, exclusive)?;
+            return last.move_axis(-1, axis.into());
+        }
+        let (wide, same_type) =
+            (self.widen()?.dense()?, mlx_optional_dtype { value: MLX_BOOL, has_value: false });
         kernel!(function(wide.raw(), axis, reverse, !exclusive, same_type))?.cast(self.dtype())
     }
 

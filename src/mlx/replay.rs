@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::array::List;
 use super::error::check;
 use super::{Array, guard, tally, without_evaluating};
-use crate::ir::{DType, Shape};
+use crate::ir::Shape;
 use crate::sys::mlx::*;
 
 /// What building did besides adding to the graph, none of which a replay would do again.
@@ -36,6 +36,10 @@ thread_local! {
 /// The effects since the last call.
 pub fn take_effects() -> Effects {
     EFFECTS.take()
+}
+
+pub(super) fn is_tracing() -> bool {
+    TRACING.get()
 }
 
 pub(super) fn note(record: impl FnOnce(&mut Effects)) {
@@ -118,18 +122,5 @@ impl Array {
 
     pub fn is_same(&self, other: &Self) -> bool {
         self.raw().ctx == other.raw().ctx
-    }
-
-    /// MLX prints a lone constant into a fused kernel's source, with seven digits. In a trace, a
-    /// float32 that needs more goes behind a view, which makes it an argument of the kernel.
-    pub fn with_every_digit(self) -> Result<Self> {
-        let is_lone_float = TRACING.get() && self.size() == 1 && self.dtype() == DType::F32;
-        let Some(bytes) = self.lineage().host_bytes.filter(|_| is_lone_float) else { return Ok(self) };
-        // SAFETY: this handle keeps its one float alive.
-        let value = unsafe { bytes.cast::<f32>().read_unaligned() };
-        if !value.is_finite() || format!("{value:.6e}").parse() == Ok(value) {
-            return Ok(self);
-        }
-        self.strided(self.shape(), &vec![1; self.rank()])
     }
 }

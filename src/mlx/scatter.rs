@@ -2,11 +2,13 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::index::MOST_INDEX_ARRAYS;
 use super::{Array, Device, Positions, Reduction};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
+
+/// CUDA's limit, which also keeps the index arrays as few as Metal can bind.
+const MOST_AXES: usize = 10;
 
 fn can_scatter(dtype: DType) -> bool {
     dtype.size() < 8 || Device::current() == Device::Cpu
@@ -37,17 +39,22 @@ impl Array {
         if updates.size() == 0 {
             return Ok(self.clone());
         }
-        if !(1..=MOST_INDEX_ARRAYS).contains(&positions.indices.len()) {
-            let rows = self.reshape(&[&[-1], rest].concat())?;
-            return rows.scatter(&positions.merged()?, updates, reduction)?.reshape(self.shape());
+        // MLX gives the updates the axes of the positions and all of ours.
+        if positions.indices.is_empty() || positions.shape.len() + self.rank() > MOST_AXES {
+            let rows = |x: &Self| x.reshape(&[-1, shape::element_count(rest)? as i64]);
+            return rows(self)?
+                .scatter(&positions.listed()?, &rows(updates)?, reduction)?
+                .reshape(self.shape());
         }
         let scatter_as =
             |wide| self.cast(wide)?.scatter(positions, &updates.cast(wide)?, reduction)?.cast(dtype);
         match reduction {
-            Some(Reduction::Sum | Reduction::Product) if dtype.is_half() => scatter_as(DType::F32),
+            Some(_) if dtype.is_half() => scatter_as(DType::F32),
             Some(_) if dtype == DType::Bool => scatter_as(DType::I32),
-            // Metal writes bytes through the 32-bit words that hold them, which a slice may misalign.
-            _ if dtype.size() == 1 && Device::current() != Device::Cpu => scatter_as(DType::I32),
+            // Metal writes narrow elements through the 32-bit words that hold them, which a slice may misalign.
+            _ if dtype.size() < 4 && Device::current() != Device::Cpu => {
+                self.aligned()?.scatter_kernel(positions, updates, reduction)
+            }
             _ if can_scatter(dtype) => self.scatter_kernel(positions, updates, reduction),
             _ => self.scatter_by_gathering(positions, updates, reduction),
         }
@@ -71,7 +78,9 @@ impl Array {
         let (list, axes) = positions.raw()?;
         let slices =
             updates.reshape(&[&*positions.shape, &vec![1; axes.len()], positions.rest(self)?].concat())?;
-        kernel!(function(self.raw(), list.0, slices.raw(), axes.as_ptr(), axes.len()))
+        ensure!(slices.rank() <= MOST_AXES, "CUDA cannot scatter {slices}");
+        Ok(kernel!(function(self.raw(), list.0, slices.raw(), axes.as_ptr(), axes.len()))?
+            .laid_out_like(self))
     }
 
     /// Scatters only the number of the last update to each position, and then gathers that update.
@@ -86,7 +95,7 @@ impl Array {
             (self.reshape(&[&[-1], rest].concat())?, updates.reshape(&[&[count], rest].concat())?);
         let per_row = |x: Self| x.reshape(&[vec![-1], vec![1; rest.len()]].concat());
         let row_at = |index: &Self, of: &Self| Positions::trusted(index.clone(), of.shape()[0]);
-        let mut targets = positions.merged()?.indices[0].reshape(&[count])?;
+        let mut targets = positions.listed()?.indices.remove(0);
         if let Some(reduction) = reduction {
             // Sorted by target, each update takes in twice as many of its forerunners with each step.
             let order = row_at(&targets.argsort(0)?, &targets);

@@ -1,5 +1,7 @@
 //! Stores a run's results in the caller's buffers.
 
+use std::ptr;
+
 use anyhow::Result;
 use itertools::{Either, Itertools};
 
@@ -48,8 +50,10 @@ impl<'a> Delivery<'a> {
         let targets = deliveries.iter().map(|delivery| delivery.target).collect_vec();
         let rescue = |array: &mut Array, own: Option<usize>| {
             let source = array.memory()?;
-            if targets.iter().enumerate().any(|(index, target)| Some(index) != own && overlap(source, target))
-            {
+            let is_in_place = own.is_some_and(|own| ptr::eq(source, targets[own]));
+            let is_threatened =
+                |(index, target): (usize, &Memory)| Some(index) != own && overlap(source, target);
+            if !is_in_place && targets.iter().enumerate().any(is_threatened) {
                 *array = Array::from_tensor(&array.to_tensor()?)?;
             }
             anyhow::Ok(())

@@ -100,7 +100,7 @@ impl Fetch {
         }
         let datum = self.datum(slots)?;
         Ok(match need {
-            Need::Array => Entry::Array(datum.array()?.clone().with_every_digit()?),
+            Need::Array => Entry::Array(datum.array()?.clone()),
             Need::Ints => Entry::Ints(datum.tensor()?.ints()),
             Need::Floats => Entry::Floats(datum.tensor()?.floats()),
             Need::Shape => Entry::Shape(datum.shape().into()),
