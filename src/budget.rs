@@ -15,7 +15,7 @@ static IN_FORCE: Mutex<[Option<usize>; 3]> = Mutex::new([None; 3]);
 static CACHE_NEEDED: AtomicUsize = AtomicUsize::new(0);
 
 /// A cache this small is not worth emptying.
-const CACHE_SLACK: usize = 16 << 20;
+const SMALL_CACHE: usize = 16 << 20;
 
 pub fn in_force(limit: Limit) -> Option<usize> {
     IN_FORCE.lock().unwrap_or_else(PoisonError::into_inner)[limit as usize]
@@ -90,15 +90,16 @@ impl CacheShare {
 impl Drop for CacheShare {
     fn drop(&mut self) {
         CACHE_NEEDED.fetch_sub(self.0.get(), Ordering::Relaxed);
+        // The next load or run tries again, and reports a failure.
         if let Err(error) = trim_cache() {
-            log::warn!("cannot empty MLX's cache: {error:#}");
+            log::debug!("cannot empty MLX's cache: {error:#}");
         }
     }
 }
 
 pub fn trim_cache() -> Result<()> {
     let (cached, needed) = (memory::cache_bytes()?, CACHE_NEEDED.load(Ordering::Relaxed));
-    if in_force(Limit::Cache).is_none() && cached > needed + needed / 2 + CACHE_SLACK {
+    if in_force(Limit::Cache).is_none() && cached > SMALL_CACHE.max(needed + needed / 2) {
         log::debug!("emptying a cache of {cached} bytes; runs need {needed}");
         memory::clear_cache()?;
     }

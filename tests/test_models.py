@@ -67,9 +67,9 @@ def test_minilm_keeps_to_its_planned_peak_under_a_memory_limit(minilm, device, t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_varied_lengths_do_not_pile_up_in_a_metal_sized_cache(minilm):
+def test_varied_lengths_do_not_pile_up(minilm, device):
     growth = measured(f"""
-        session = mlx_session({minilm!r}, "cpu_as_gpu")
+        session = mlx_session({minilm!r}, {device!r})
         session.run(None, tokens(1, 8))
         idle = resident_bytes()
         for length in np.random.default_rng(0).permutation(250):
@@ -77,7 +77,7 @@ def test_varied_lengths_do_not_pile_up_in_a_metal_sized_cache(minilm):
         print(resident_bytes(peak=True) - idle)
     """)
     print(f"grew by {growth >> 20} MiB")
-    assert growth <= 128 << 20
+    assert growth <= 48 << 20
 
 
 def resnet18():
