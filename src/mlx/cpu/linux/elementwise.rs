@@ -1,5 +1,6 @@
 //! Elementwise functions, in place where an operand is not needed again.
 
+use std::hint::select_unpredictable;
 use std::mem::MaybeUninit;
 
 use anyhow::Result;
@@ -104,7 +105,7 @@ pub fn leaky_relu(x: &Array, alpha: f32) -> Option<Result<Array>> {
     large(&[x]).filter(|_| x.dtype() == DType::F32)?;
     Some(Array::in_memory_order([x], |[x]| {
         blockwise!(x.shape(), DType::F32, |results: f32, x: f32| {
-            write(results, x.iter().map(|&x| if x < 0.0 { x * alpha } else { x }))
+            write(results, x.iter().map(|&x| select_unpredictable(x < 0.0, x * alpha, x)))
         })
     }))
 }
@@ -124,7 +125,7 @@ pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
         "mul" => pairs!(F32 f32, |(a, b)| a * b),
         "float_divide" => pairs!(F32 f32, |(a, b)| a / b),
         "maximum" => pairs!(F32 f32, |(a, b)| maximum(a, b)),
-        "minimum" => pairs!(F32 f32, |(a, b)| if a < b || a.is_nan() { a } else { b }),
+        "minimum" => pairs!(F32 f32, |(a, b)| select_unpredictable((a < b) | a.is_nan(), a, b)),
         "less" => pairs!(Bool u8, |(a, b)| u8::from(a < b)),
         "greater" => pairs!(Bool u8, |(a, b)| u8::from(a > b)),
         _ => return None,
@@ -134,7 +135,7 @@ pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
 /// NaN wins, unlike in `f32::max`.
 #[inline(always)]
 pub fn maximum(a: f32, b: f32) -> f32 {
-    if a > b || a.is_nan() { a } else { b }
+    select_unpredictable((a > b) | a.is_nan(), a, b)
 }
 
 pub fn select(condition: &Array, a: &Array, b: &Array) -> Option<Result<Array>> {

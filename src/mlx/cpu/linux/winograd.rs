@@ -12,9 +12,8 @@ use rten_gemm::{GemmInputB, PackedBMatrix};
 use rten_tensor::Matrix;
 
 use super::conv::Patches;
-use super::matmul::{dense_matrix, multiply_into, pack};
+use super::matmul::{multiply_into, pack};
 use super::threads::{Scattered, vectorized};
-use super::write;
 
 /// Channels that are transformed together.
 const LANES: usize = 8;
@@ -26,19 +25,10 @@ const TILES: usize = 24;
 const LEAST_CHANNELS: usize = 32;
 
 #[derive(Clone, Copy, Default)]
+#[repr(transparent)]
 struct Lanes([f32; LANES]);
 
 impl Lanes {
-    #[inline(always)]
-    fn at(elements: &[f32], start: usize) -> Self {
-        Self(*elements[start..].first_chunk().expect("channels come in whole vectors"))
-    }
-
-    #[inline(always)]
-    fn store(self, elements: &mut [f32], start: usize) {
-        elements[start..][..LANES].copy_from_slice(&self.0);
-    }
-
     #[inline(always)]
     fn with(mut self, other: Self, f: impl Fn(f32, f32) -> f32) -> Self {
         self.0.iter_mut().zip(other.0).for_each(|(a, b)| *a = f(*a, b));
@@ -79,40 +69,74 @@ fn of_products([a, b, c, d]: [Lanes; 4]) -> [Lanes; 2] {
     [a + b + c, b - c - d]
 }
 
-/// Applies `transform` along both axes of the square that `read` gives by row-major place.
+/// Applies `transform` along both axes of a square of equally long runs, given in row-major order.
+/// Returns the sum of the results.
 #[inline(always)]
 fn both_ways<const N: usize, const M: usize>(
     transform: impl Fn([Lanes; N]) -> [Lanes; M],
-    read: impl Fn(usize) -> Lanes,
-    mut write: impl FnMut(usize, Lanes),
-) {
-    let (mut line, mut rows) = ([Lanes::default(); N], [[Lanes::default(); M]; N]);
-    for (y, row) in rows.iter_mut().enumerate() {
-        line.iter_mut().enumerate().for_each(|(x, lanes)| *lanes = read(y * N + x));
-        *row = transform(line);
+    sources: &[&[f32]],
+    targets: &mut [&mut [MaybeUninit<f32>]],
+) -> Lanes {
+    let (len, mut total) = (sources[0].len(), Lanes::default());
+    assert!(sources.len() == N * N && sources.iter().all(|run| run.len() == len));
+    assert!(targets.len() == M * M && targets.iter().all(|run| run.len() == len));
+    for at in 0..len / LANES {
+        let (mut line, mut rows) = ([Lanes::default(); N], [[Lanes::default(); M]; N]);
+        for y in 0..N {
+            for x in 0..N {
+                // SAFETY: the run has this many vectors, as asserted.
+                line[x] = unsafe { sources[y * N + x].as_ptr().cast::<Lanes>().add(at).read() };
+            }
+            rows[y] = transform(line);
+        }
+        for x in 0..M {
+            for y in 0..N {
+                line[y] = rows[y][x];
+            }
+            for (y, lanes) in transform(line).into_iter().enumerate() {
+                total = total + lanes;
+                // SAFETY: as above.
+                unsafe { targets[y * M + x].as_mut_ptr().cast::<Lanes>().add(at).write(lanes) };
+            }
+        }
     }
-    for x in 0..M {
-        line.iter_mut().zip(&rows).for_each(|(lanes, row)| *lanes = row[x]);
-        transform(line).iter().enumerate().for_each(|(y, &lanes)| write(y * M + x, lanes));
-    }
+    total
 }
 
-/// The 16 matrices for some outputs, from their `[outputs, 3, 3, channels]` weights.
-fn transformed(weights: &[f32], channels: usize) -> [PackedBMatrix<f32>; 16] {
+/// Lays out `count` rows of 16 runs of `len` in `room`, and returns them as 16 matrices. `fill` must
+/// write all runs of the row whose index it is given.
+#[inline(always)]
+fn matrices(
+    room: &mut Vec<f32>,
+    [count, len]: [usize; 2],
+    mut fill: impl FnMut(usize, &mut [&mut [MaybeUninit<f32>]]),
+) -> [Matrix<'_>; 16] {
     // The gap keeps a matrix's rows from competing for the same cache sets.
-    let (outputs, stride) = (weights.len() / (9 * channels), 16 * channels + 16);
-    let mut all = vec![0.0; outputs * stride];
-    vectorized!(for (weights, all) in weights.chunks(9 * channels).zip(all.chunks_mut(stride)) {
-        for at in (0..channels).step_by(LANES) {
-            let read = |place| Lanes::at(weights, place * channels + at);
-            both_ways(of_weights, read, |place, lanes| lanes.store(all, place * channels + at));
-        }
-    });
+    let stride = 16 * len + 16;
+    room.clear();
+    room.reserve(count * stride);
+    for (index, row) in room.spare_capacity_mut().chunks_exact_mut(stride).take(count).enumerate() {
+        let (runs, gap) = row.split_at_mut(16 * len);
+        let mut runs = runs.chunks_exact_mut(len);
+        fill(index, &mut array::from_fn::<_, 16, _>(|_| runs.next().expect("there are 16")));
+        gap.fill(MaybeUninit::new(0.0));
+    }
+    // SAFETY: every row was just written.
+    unsafe { room.set_len(count * stride) };
     array::from_fn(|place| {
-        let matrix =
-            Matrix::from_slice_with_strides([channels, outputs], &all[place * channels..], [1, stride]);
-        pack(matrix.expect("the slice spans the matrix"))
+        Matrix::from_slice_with_strides([count, len], &room[place * len..], [stride, 1])
+            .expect("the slice spans the matrix")
     })
+}
+
+/// The right operands for some outputs, from their `[outputs, 3, 3, channels]` weights.
+fn transformed(weights: &[f32], channels: usize) -> [PackedBMatrix<f32>; 16] {
+    let mut room = Vec::new();
+    let by_output = matrices(&mut room, [weights.len() / (9 * channels), channels], |output, runs| {
+        let taps: [_; 9] = array::from_fn(|tap| &weights[(9 * output + tap) * channels..][..channels]);
+        vectorized!(_ = both_ways(of_weights, &taps, runs));
+    });
+    by_output.map(|matrix| pack(matrix.transposed()))
 }
 
 /// Returns false, with `results` still to be written, where the plain sum is quicker or is needed:
@@ -138,51 +162,48 @@ pub fn convolve(patches: &Patches, weights: &[f32], results: &mut [MaybeUninit<f
         let (first_output, width) = (index * width, weights.len() / (9 * channels));
         let weights = transformed(weights, channels);
         let tasks = tiles / TILES;
-        (0..tasks).into_par_iter().for_each_init(<[Vec<f32>; 2]>::default, |[inputs, products], task| {
+        (0..tasks).into_par_iter().for_each_init(<[Vec<f32>; 2]>::default, |[inputs, room], task| {
             let ours = task * TILES..if task + 1 == tasks { tiles } else { (task + 1) * TILES };
-            let [input_len, product_len] = [channels, width].map(|len| ours.len() * len + 16);
-            inputs.resize(16 * input_len, 0.0);
-            vectorized!(for (row, (image, top, left)) in ours.clone().map(corner).enumerate() {
-                let pixels: [&[f32]; 16] = array::from_fn(|place| {
-                    let place = down.place(top, place as i64 / 4).zip(across.place(left, place as i64 % 4));
-                    let start =
-                        |(y, x)| ((image * down.dim as usize + y) * across.dim as usize + x) * channels;
-                    &place.map_or(&*zeros, |place| &x[start(place)..])[..channels]
+            let inputs = matrices(inputs, [ours.len(), channels], |row, runs| {
+                let (image, top, left) = corner(ours.start + row);
+                let [ys, xs] = [(down, top), (across, left)]
+                    .map(|(axis, at)| [0, 1, 2, 3].map(|tap| axis.place(at, tap)));
+                let pixels: [_; 16] = array::from_fn(|place| match ys[place / 4].zip(xs[place % 4]) {
+                    Some((row, column)) => {
+                        &x[((image * down.dim as usize + row) * across.dim as usize + column) * channels..]
+                            [..channels]
+                    }
+                    None => &*zeros,
                 });
-                for at in (0..channels).step_by(LANES) {
-                    let store =
-                        |place, lanes: Lanes| lanes.store(inputs, place * input_len + row * channels + at);
-                    both_ways(of_input, |place| Lanes::at(pixels[place], at), store);
-                }
+                vectorized!(_ = both_ways(of_input, &pixels, runs));
             });
-            products.reserve(16 * product_len);
-            let mut room = products.spare_capacity_mut().chunks_mut(product_len);
+            let len = ours.len() * width;
+            room.reserve(17 * (len + 16));
+            let (unused, room) = room.spare_capacity_mut().split_at_mut(4 * width);
+            let mut room = room.chunks_mut(len + 16);
             let products: [&[f32]; 16] = array::from_fn(|place| {
-                let inputs = dense_matrix(&inputs[place * input_len..][..ours.len() * channels], channels);
-                let room = &mut room.next().expect("it was reserved")[..ours.len() * width];
-                &*multiply_into(room, inputs, GemmInputB::Packed(&weights[place]), 1.0)
+                let room = &mut room.next().expect("it was reserved")[..len];
+                &*multiply_into(room, inputs[place], GemmInputB::Packed(&weights[place]), 1.0)
             });
             let mut total = Lanes::default();
-            vectorized!(for (row, (image, top, left)) in ours.clone().map(corner).enumerate() {
-                let mut pixels: [_; 4] = array::from_fn(|place| {
-                    let (y, x) = (top + place / 2, left + place % 2);
-                    let start = ((image * down.count + y) * across.count + x) * outputs + first_output;
-                    // SAFETY: one task has each tile of each range of outputs.
-                    (y < down.count && x < across.count).then(|| unsafe { results.run(start, width) })
-                });
-                for at in (0..width).step_by(LANES) {
-                    both_ways(
-                        of_products,
-                        |place| Lanes::at(products[place], row * width + at),
-                        |place, lanes| {
-                            total = total + lanes;
-                            if let Some(pixel) = &mut pixels[place] {
-                                write(&mut pixel[at..][..LANES], lanes.0);
-                            }
-                        },
-                    );
-                }
-            });
+            for (row, (image, top, left)) in ours.map(corner).enumerate() {
+                let mut unused = unused.chunks_mut(width);
+                let mut pixels =
+                    [(top, left), (top, left + 1), (top + 1, left), (top + 1, left + 1)].map(|(y, x)| {
+                        if y >= down.count || x >= across.count {
+                            return unused.next().expect("it was reserved");
+                        }
+                        // SAFETY: one task has each tile of each range of outputs.
+                        unsafe {
+                            results.run(
+                                ((image * down.count + y) * across.count + x) * outputs + first_output,
+                                width,
+                            )
+                        }
+                    });
+                let products = products.map(|product| &product[row * width..][..width]);
+                vectorized!(total = total + both_ways(of_products, &products, &mut pixels));
+            }
             is_finite.fetch_and(total.0.iter().all(|sum| sum.is_finite()), Ordering::Relaxed);
         });
     });
