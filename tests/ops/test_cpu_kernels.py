@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from harness import UNOPTIMIZED, assert_close, f32, i64, mlx_session, parse, rand
+from harness import UNOPTIMIZED, assert_close, check_op, f32, i64, mlx_session, parse, rand
 
 SPECIAL = f32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, 88.0, -88.0, 200.0, -200.0, 3e38, -3e38])
 LAYOUTS = ["dense", "transposed", "reversed", "gapped", "same rows", "same columns"]
@@ -54,22 +54,35 @@ def with_special(*shape, seed=0):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("op", ["Erf", "Exp", "Sigmoid", "Tanh", "Relu", "LeakyRelu", "Gelu"])
+@pytest.mark.parametrize(
+    "op", ["Cos", "Erf", "Exp", "Round", "Sigmoid", "Sin", "Tanh", "Relu", "LeakyRelu", "Gelu"]
+)
 def test_unary(op, layout):
-    compare(f"y = {op}(x)", layout, x=with_special(3, 151, 157))
+    x = with_special(3, 151, 157)
+    # MLX's own sine is not even finite for the largest numbers.
+    compare(f"y = {op}(x)", layout, x=np.where(np.abs(x) == f32(3e38), 0.5, x) if op in ("Cos", "Sin") else x)
 
 
-def test_tanh_keeps_the_sign_of_zero():
+def test_sines_of_large_numbers():
+    x = rand(300) * f32(10) ** np.linspace(0, 37, 300, dtype=np.float32)
+    for op, function in [("Sin", np.sin), ("Cos", np.cos)]:
+        check_op("cpu", op, [x], want=[f32(function(x.astype(float)))])
+
+
+@pytest.mark.parametrize("op", ["Sin", "Tanh"])
+def test_odd_functions_keep_the_sign_of_zero(op):
     x = np.tile(f32([0.0, -0.0]), 200)
-    np.testing.assert_array_equal(np.signbit(compare("y = Tanh(x)", x=x)), np.signbit(x))
+    np.testing.assert_array_equal(np.signbit(compare(f"y = {op}(x)", x=x)), np.signbit(x))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div", "Max", "Min", "Less", "Greater"])
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div", "Max", "Min", "Equal", "Less", "Greater"])
 def test_binary(op, layout):
     a = with_special(3, 151, 157)
     for b in (with_special(3, 151, 157, seed=1), with_special(157), with_special(2, 1, 151, 1), f32(0)):
         compare(f"y = {op}(a, b)", layout, 0, a=a, b=b)
+    with np.errstate(over="ignore"):
+        compare(f"y = {op}(a, b)", layout, 0, a=a.astype(np.float16), b=a[1].astype(np.float16))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -94,6 +107,13 @@ def test_a_reused_buffer_may_be_either_operand_or_both():
 def test_half_casts(layout):
     compare("y = Cast<to = 10>(x)", layout, 0, x=with_special(257, 259))
     compare("y = Cast<to = 1>(x)", layout, 0, x=np.arange(2**16, dtype=np.uint16).view(np.float16))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+def test_integers_become_floats(dtype, layout):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (257, 259)).astype(dtype)
+    compare("y = Cast<to = 1>(x)", layout, 0, x=x)
 
 
 # A constant row's layer norm is all rounding error.
@@ -139,6 +159,8 @@ WINOGRAD = [
         ((2, 5, 301), (9, 5, 4), "pads = [2, 3], strides = [2]"),
         ((2, 5, 3, 151), (9, 5, 1, 3), "pads = [1, 1, 1, 0], strides = [2, 1]"),
         *((x, weights, f"pads = {pads}") for x, weights, pads in WINOGRAD),
+        ((2, 27, 301), (12, 9, 16), "group = 3, pads = [8, 8]"),
+        ((1, 16, 19, 21), (6, 8, 3, 3), "group = 2, strides = [2, 1]"),
         ((2, 35, 29, 31), (35, 1, 3, 5), "group = 35, pads = [1, 2, 1, 2], strides = [1, 2]"),
         ((1, 35, 999), (35, 1, 3), "group = 35, pads = [9, 9], dilations = [9]"),
     ],

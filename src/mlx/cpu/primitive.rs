@@ -17,6 +17,7 @@ use crate::sys::mlx::*;
 /// A type for which every bit pattern is a value.
 pub trait Plain: Copy + Default + Send + Sync {}
 impl Plain for u8 {}
+impl Plain for i8 {}
 impl Plain for i32 {}
 impl Plain for half::f16 {}
 impl Plain for f32 {}

@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 
 use anyhow::Result;
+use itertools::Itertools;
 use rayon::prelude::*;
 use rten_gemm::GemmInputB;
 use rten_tensor::Matrix;
@@ -15,6 +16,9 @@ use super::{fit_float32, floats, reserve, reserve_copy, widened, winograd, write
 use crate::mlx::{Array, Window};
 
 const UNIT: Window = Window { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+
+/// Narrower groups are not worth a kernel each.
+const LEAST_GROUP_CHANNELS: i64 = 8;
 
 /// A spatial axis, with its size in the input and in the result.
 #[derive(Clone, Copy)]
@@ -126,6 +130,15 @@ impl Patches<'_> {
     }
 }
 
+fn by_group(x: &Array, weights: &Array, windows: &[Window], groups: i64) -> Result<Array> {
+    let (inputs, outputs) = (weights.dim(-1)?, weights.dim(0)? / groups);
+    let one = |group| {
+        x.part(-1, group * inputs, inputs)?.conv(&weights.part(0, group * outputs, outputs)?, windows, 1)
+    };
+    let results: Vec<_> = (0..groups).map(one).try_collect()?;
+    Array::concat(&results.iter().collect_vec(), -1)
+}
+
 pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Option<Result<Array>> {
     let axis = |at: usize| Axis { window: windows[at], dim: x.shape()[1 + at], count: dims[1 + at] as usize };
     let axes = match windows.len() {
@@ -135,8 +148,11 @@ pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Opt
     };
     let (&channels, &inputs, outputs) = (x.shape().last()?, weights.shape().last()?, weights.shape()[0]);
     let is_dense = inputs == channels;
-    if !fit_float32([x, weights]) || !(is_dense || inputs == 1 && outputs == channels) {
+    if !fit_float32([x, weights]) {
         return None;
+    }
+    if !(is_dense || inputs == 1 && outputs == channels) {
+        return (inputs >= LEAST_GROUP_CHANNELS).then(|| by_group(x, weights, windows, channels / inputs));
     }
     Some(widened([x, weights], |operands| {
         reserve_copy(x)?;

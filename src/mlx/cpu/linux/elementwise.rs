@@ -8,7 +8,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use itertools::izip;
 use rten_simd::SimdUnaryOp;
-use rten_vecmath::{Erf, Exp, Gelu, Sigmoid, Tanh};
+use rten_vecmath::{Cos, Erf, Exp, Gelu, Sigmoid, Sin, Tanh};
 
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
@@ -71,16 +71,36 @@ fn map(x: &Array, function: impl SimdUnaryOp<f32> + Send + Sync + 'static) -> Re
 
 pub fn unary(method: &str, x: &Array) -> Option<Result<Array>> {
     let dims = large(&[x]).filter(|_| fit_float32([x]))?;
+    macro_rules! each {
+        ($function:expr) => {
+            widened([x], |[x]| {
+                blockwise!(&dims, DType::F32, |results: f32, x: f32| write(
+                    results,
+                    x.iter().copied().map($function)
+                ))
+            })
+        };
+    }
+    // The library gives zero the wrong sign.
+    macro_rules! odd {
+        ($function:expr) => {
+            widened([x], |[x]| {
+                blockwise!(&dims, DType::F32, |results: f32, x: f32| {
+                    izip!($function.map(x, results), x)
+                        .for_each(|(y, &x)| *y = select_unpredictable(x == 0.0, x, *y))
+                })
+            })
+        };
+    }
     Some(match method {
+        "cos" => map(x, Cos::new()),
         "erf" => map(x, Erf {}),
         "exp" => map(x, Exp {}),
+        "round" => each!(f32::round_ties_even),
         "sigmoid" => map(x, Sigmoid {}),
-        "tanh" => widened([x], |[x]| {
-            // The library's gives zero the wrong sign.
-            blockwise!(&dims, DType::F32, |results: f32, x: f32| {
-                Tanh {}.map(x, results).iter_mut().zip(x).for_each(|(y, &x)| *y = y.copysign(x))
-            })
-        }),
+        "sin" => odd!(Sin::new()),
+        "square" => each!(|x| x * x),
+        "tanh" => odd!(Tanh {}),
         _ => return None,
     })
 }
@@ -110,12 +130,31 @@ pub fn leaky_relu(x: &Array, alpha: f32) -> Option<Result<Array>> {
     }))
 }
 
+/// The type that MLX gives the two, if float32 arithmetic that is then rounded to it gives MLX's result.
+fn common_float(a: &Array, b: &Array) -> Option<DType> {
+    match [a.dtype(), b.dtype()] {
+        [DType::F16, DType::F16] => Some(DType::F16),
+        dtypes => (dtypes.contains(&DType::F32) && !dtypes.contains(&DType::F64)).then_some(DType::F32),
+    }
+}
+
+fn promoted(
+    operands: [&Array; 2],
+    dtype: DType,
+    f: impl FnOnce(&Array, &Array) -> Result<Array>,
+) -> Result<Array> {
+    let result = f(&operands[0].cast(DType::F32)?, &operands[1].cast(DType::F32)?)?;
+    if result.dtype() == DType::Bool { Ok(result) } else { result.cast(dtype) }
+}
+
 pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
-    let dims = large(&[a, b]).filter(|_| a.dtype() == DType::F32 && b.dtype() == DType::F32)?;
+    let (dtype, dims) = (common_float(a, b)?, large(&[a, b])?);
     macro_rules! pairs {
         ($dtype:ident $type:ty, $function:expr) => {
-            blockwise!(&dims, DType::$dtype, |results: $type, a: f32, b: f32| {
-                write(results, a.iter().copied().zip(b.iter().copied()).map($function))
+            promoted([a, b], dtype, |a, b| {
+                blockwise!(&dims, DType::$dtype, |results: $type, a: f32, b: f32| {
+                    write(results, a.iter().copied().zip(b.iter().copied()).map($function))
+                })
             })
         };
     }
@@ -126,6 +165,7 @@ pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
         "float_divide" => pairs!(F32 f32, |(a, b)| a / b),
         "maximum" => pairs!(F32 f32, |(a, b)| maximum(a, b)),
         "minimum" => pairs!(F32 f32, |(a, b)| select_unpredictable((a < b) | a.is_nan(), a, b)),
+        "equal" => pairs!(Bool u8, |(a, b)| u8::from(a == b)),
         "less" => pairs!(Bool u8, |(a, b)| u8::from(a < b)),
         "greater" => pairs!(Bool u8, |(a, b)| u8::from(a > b)),
         _ => return None,
@@ -139,16 +179,29 @@ pub fn maximum(a: f32, b: f32) -> f32 {
 }
 
 pub fn select(condition: &Array, a: &Array, b: &Array) -> Option<Result<Array>> {
-    let dtypes = [condition, a, b].map(Array::dtype);
-    let dims = large(&[condition, a, b]).filter(|_| dtypes == [DType::Bool, DType::F32, DType::F32])?;
-    Some(blockwise!(&dims, DType::F32, |results: f32, condition: u8, a: f32, b: f32| {
-        write(results, condition.iter().zip(a).zip(b).map(|((&keep, &a), &b)| if keep != 0 { a } else { b }))
+    let (dtype, dims) =
+        (common_float(a, b)?, large(&[condition, a, b]).filter(|_| condition.dtype() == DType::Bool)?);
+    Some(promoted([a, b], dtype, |a, b| {
+        blockwise!(&dims, DType::F32, |results: f32, condition: u8, a: f32, b: f32| {
+            write(
+                results,
+                izip!(condition, a, b).map(|(&keep, &a, &b)| select_unpredictable(keep != 0, a, b)),
+            )
+        })
     }))
 }
 
 pub fn cast(x: &Array, dtype: DType) -> Option<Result<Array>> {
     let dims = large(&[x])?;
+    macro_rules! integers {
+        ($type:ty) => {
+            blockwise!(&dims, dtype, |results: f32, x: $type| write(results, x.iter().map(|&x| x as f32)))
+        };
+    }
     Some(match (x.dtype(), dtype) {
+        (DType::U8, DType::F32) => integers!(u8),
+        (DType::I8, DType::F32) => integers!(i8),
+        (DType::I32, DType::F32) => integers!(i32),
         (DType::F16, DType::F32) => blockwise!(&dims, dtype, |results: f32, x: f16| {
             let mut wide = [0.0; BLOCK];
             x.convert_to_f32_slice(&mut wide[..x.len()]);
