@@ -50,11 +50,15 @@ class MlxLm:
         worker = Path(__file__).with_name("mlx_lm_worker.py")
         command = [zoo.tools("mlx-lm"), worker, source, precision, device, ort_mlx.library_path()]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.building: list[float] = []
 
     def __call__(self, tokens: list[int], restart: bool) -> float:
         assert self.process.stdin and self.process.stdout
         print(json.dumps([tokens, restart]), file=self.process.stdin, flush=True)
-        return float(self.process.stdout.readline())
+        seconds, building = json.loads(self.process.stdout.readline())
+        if not restart:
+            self.building.append(building * 1e3)
+        return float(seconds)
 
 
 def race(timers: list[Timer], prompt: int, steps: int, repeats: int) -> tuple[list[float], list[float]]:
@@ -83,19 +87,20 @@ def main() -> None:
 
     session = harness.mlx_session(zoo.smollm2_genai(args.precision) / "model.onnx", args.device)
     ours = Ours(session, 8192)
+    host_times = {}
     print(f"SmolLM2-135M, {args.precision}, on {args.device}")
     if args.comparison == "capacity":
         _, decode = race([ours, Ours(session, 64)], 16, args.steps, args.repeats)
         report("A step at capacity", ("8192", "64"), decode)
     else:
-        prefill, decode = race(
-            [ours, MlxLm(args.precision, args.device)], args.prompt, args.steps, args.repeats
-        )
+        theirs = MlxLm(args.precision, args.device)
+        prefill, decode = race([ours, theirs], args.prompt, args.steps, args.repeats)
+        host_times["mlx-lm's, with them"] = theirs.building
         report(f"Prefill of {args.prompt} tokens", ("ours", "mlx-lm"), prefill)
         report("A step", ("ours", "mlx-lm"), decode)
     totals = [step["build_nanoseconds"] / 1e6 for step in ours.steps]
     own = [(step["build_nanoseconds"] - step["expansion_nanoseconds"]) / 1e6 for step in ours.steps]
-    for what, times in [("Our host time a step", own), ("With CPU expansions", totals)]:
+    for what, times in ({"Our host time a step": own, "With CPU expansions": totals} | host_times).items():
         print(f"{what:22} {min(times):.2f} ms, median {statistics.median(times):.2f} ms")
 
 

@@ -1,4 +1,4 @@
-"""mlx-lm's side of decoder.py: reads `[tokens, restart]` lines, and answers each with the seconds taken."""
+"""mlx-lm's side of decoder.py: answers `[tokens, restart]` lines with the seconds in all and in building."""
 
 import ctypes
 import importlib
@@ -48,8 +48,10 @@ def main() -> None:
         if restart:
             cache = caches.make_prompt_cache(model)
         start = time.perf_counter()
-        mx.eval(model(mx.array([tokens]), cache=cache))
-        print(time.perf_counter() - start, flush=True)
+        logits = model(mx.array([tokens]), cache=cache)
+        built = time.perf_counter()
+        mx.eval(logits)
+        print(json.dumps([time.perf_counter() - start, built - start]), flush=True)
 
 
 if __name__ == "__main__":
