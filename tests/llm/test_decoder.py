@@ -115,6 +115,18 @@ def test_a_growing_cache_is_copied_out_once():
     assert cost_of_a_step(2, "packed", 0, 0)["cache_bytes"] == 4 * 301 * ROW_BYTES
 
 
+def test_a_first_prompts_cache_does_not_keep_the_projections_alive(device):
+    def peak(layers):
+        decoding = Decoding(mlx_session(small_decoder(layers), device))
+        ort_mlx.reset_peak_memory()
+        resting = ort_mlx.memory_stats()["active_bytes"]
+        decoding.step(prompt(1, 512))
+        return ort_mlx.memory_stats()["peak_bytes"] - resting
+
+    # The packed projection and its rotation are 3.5 times the size of a layer's keys and values.
+    assert peak(48) - peak(8) < 2 * 40 * 2 * 512 * ROW_BYTES
+
+
 def test_a_failed_step_leaves_the_conversation_usable(device):
     ours, theirs = pair(device, "packed", 8, 64)
     step_both([ours, theirs], prompt(1, 6))

@@ -84,7 +84,8 @@ fn updated(past: Option<&Array>, new: &Array, writes: &[(i64, i64)], capacity: i
         );
     }
     if held + length == capacity && length > 0 && writes.iter().all(|&write| write == (held, length)) {
-        return Array::concat(&[&past.part(2, 0, held)?, new], 2);
+        // The first rows would otherwise stay a view, and keep the whole projection until the run ends.
+        return if held == 0 { new.contiguous() } else { Array::concat(&[&past.part(2, 0, held)?, new], 2) };
     }
     let patch = |(&(position, count), entry, entries): (&(i64, i64), i64, i64)| {
         Ok(Patch {
