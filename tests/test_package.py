@@ -35,7 +35,7 @@ def python(tmp_path_factory):
     venv.create(folder, with_pip=True, symlinks=True)
     (wheel,) = (Path(__file__).parent.parent / "dist").glob("*.whl")
     mlx = "mlx==0.32.5" if sys.platform == "darwin" else "mlx[cpu]==0.32.5"
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", wheel, mlx], check=True)
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", f"{wheel}[tools]", mlx], check=True)
     return folder / "bin/python"
 
 
@@ -45,3 +45,13 @@ def python(tmp_path_factory):
 def test_the_wheel_runs_minilm(python, parts):
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     subprocess.run([python, "-I", "-c", "import sys" + "".join(parts), model], check=True, cwd=python.parent)
+
+
+def test_the_command_is_installed_with_all_that_it_needs(python):
+    model, plot = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+        python.parent / "a plan é.png",
+    )
+    for arguments in (["explain", model, "--plot", plot], ["check", model], ["bench", model, "--runs", "3"]):
+        subprocess.run([python.with_name("ort-mlx"), *arguments], check=True, cwd=python.parent)
+    assert plot.read_bytes().startswith(b"\x89PNG")
