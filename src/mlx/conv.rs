@@ -44,6 +44,22 @@ impl Window {
     }
 }
 
+/// The outputs and channels that MLX would add for Metal's kernels, if any. It fills them from a zero
+/// that it frees before the GPU has read it, so we add them first.
+fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions: usize) -> Option<[i64; 2]> {
+    let (outputs, channels) = (weights.shape()[0], *weights.shape().last()?);
+    let extra = [if outputs <= 16 { 0 } else { outputs }, channels].map(|count| (-count).rem_euclid(16));
+    let would_pad = match windows {
+        [down, across] => {
+            let is_large = positions >= 256 && down.size * across.size >= 9 && channels > 4;
+            is_large && extra[0] == 0 && (down.stride, across.stride) == (1, 1)
+        }
+        _ => windows.len() == 3,
+    };
+    let follows_metal = Device::current() != Device::Cpu && !Device::current().is_cuda();
+    (would_pad && follows_metal && groups == 1 && extra != [0, 0]).then_some(extra)
+}
+
 impl Array {
     fn window_counts(&self, windows: &[Window]) -> Result<Shape> {
         ensure!(self.rank() == windows.len() + 2, "a window with {} axes does not fit {self}", windows.len());
@@ -126,6 +142,13 @@ impl Array {
             return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
         }
 
+        if let Some([extra_outputs, extra_channels]) = padding_by_metal(weights, windows, groups, positions) {
+            let mut widths = vec![(0, 0); self.rank()];
+            widths[self.rank() - 1].1 = extra_channels;
+            let x = self.pad(&widths, 0)?;
+            widths[0].1 = extra_outputs;
+            return x.conv(&weights.pad(&widths, 0)?, windows, groups)?.part(-1, 0, outputs);
+        }
         let unpadded =
             || windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
         // Metal's kernels for unit strides take the padding after an axis to be that before it.

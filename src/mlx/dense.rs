@@ -10,6 +10,9 @@ use crate::sys::mlx::*;
 /// CUDA's limit on a grid's second and third axes, which MLX does not check.
 const MOST_BLOCKS: i64 = 65535;
 
+/// The kernel for sorted experts on the newest Apple chips counts rows in 16 bits. CUDA's allow more.
+pub(super) const MOST_ROWS: i64 = 1 << 15;
+
 /// The fewest columns in one block of CUDA's transposing copy.
 const BLOCK_COLUMNS: i64 = 32;
 
@@ -36,7 +39,7 @@ impl Array {
         if is_uncounted_copy { self.dense()?.launched() } else { self.dense() }
     }
 
-    fn is_too_wide_to_transpose(&self) -> bool {
+    pub(super) fn is_too_wide_to_transpose(&self) -> bool {
         let columns = || self.shape().iter().skip_while(|&&dim| dim == 1).skip(1).product::<i64>();
         self.lineage().transpose_of.is_some()
             && Device::current() != Device::Cpu
@@ -44,7 +47,7 @@ impl Array {
     }
 
     /// Whether the elements are known to be row-major, and as aligned as a GPU's kernels assume.
-    pub(super) fn is_aligned(&self) -> bool {
+    fn is_aligned(&self) -> bool {
         self.is_row_major() || self.is_cache()
     }
 
@@ -53,35 +56,35 @@ impl Array {
         if self.is_aligned() { Ok(self.clone()) } else { self.copied() }
     }
 
-    /// Notes that this update of `original` has its buffer, or a new one like it.
+    /// Notes that this update or reshape of `original` has its buffer, or a new one like it.
     pub(super) fn laid_out_like(self, original: &Self) -> Self {
         self.with_lineage(|lineage| lineage.fills_buffer = original.is_row_major())
     }
 
     /// MLX's own copy shares the buffer, but a join never does. Not for scalars.
-    fn copied(&self) -> Result<Self> {
+    pub(super) fn copied(&self) -> Result<Self> {
         let mut no_rows = Shape::from_slice(self.shape());
         no_rows[0] = 0;
         Self::joined([self, &Self::filled(self.dtype(), &no_rows, |_| Ok(()))?], 0)
     }
 
-    /// Whether a kernel with a block for each of `count` rows needs [`Self::in_batches`].
-    pub(super) fn overflows_grid(count: usize) -> bool {
-        Device::current() != Device::Cpu && count > MOST_BLOCKS as usize
+    /// Whether a sort or a gathered product of `count` rows needs [`Self::in_batches`].
+    pub(super) fn needs_batches(count: usize) -> bool {
+        Device::current() != Device::Cpu && count > MOST_ROWS as usize
     }
 
-    /// Applies `f` to as many rows of each operand at a time as CUDA can launch, and joins the results.
+    /// Applies `f` to as many rows of each operand at a time as every GPU takes, and joins the results.
     pub(super) fn in_batches<const N: usize>(
         operands: [&Self; N],
         f: impl Fn([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
         let rows = operands[0].dim(0)?;
         let batch = |first: i64| {
-            let part = |operand: &&Self| operand.part(0, first, MOST_BLOCKS.min(rows - first));
+            let part = |operand: &&Self| operand.part(0, first, MOST_ROWS.min(rows - first));
             let parts: Vec<_> = operands.iter().map(part).try_collect()?;
             f(std::array::from_fn(|index| &parts[index]))
         };
-        let results: Vec<_> = (0..rows).step_by(MOST_BLOCKS as usize).map(batch).try_collect()?;
+        let results: Vec<_> = (0..rows).step_by(MOST_ROWS as usize).map(batch).try_collect()?;
         Self::concat(&results.iter().collect_vec(), 0)
     }
 }

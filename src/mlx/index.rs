@@ -191,7 +191,7 @@ impl Array {
             return Self::full(self.shape(), DType::I32, 0);
         }
         let len = self.shape()[axis];
-        if Self::overflows_grid(self.size() / len as usize) {
+        if Self::needs_batches(self.size() / len as usize) {
             let last = self.move_axis(axis as i64, -1)?;
             let order = Self::in_batches([&last.reshape(&[-1, len])?], |[rows]| rows.argsort(1))?;
             return order.reshape(last.shape())?.move_axis(-1, axis as i64);

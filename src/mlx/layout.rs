@@ -38,6 +38,9 @@ impl Array {
         if self.size() == 0 {
             return Self::filled(self.dtype(), &target, |_| Ok(()));
         }
+        if self.is_too_wide_to_transpose() {
+            return self.copied()?.reshape(&target);
+        }
         let raw = raw_shape(&target)?;
         let mut reshaped = view!(mlx_reshape(self.raw(), raw.as_ptr(), raw.len()))?;
         // MLX still marks a column-major array so once an axis is split, and its elementwise kernels then
@@ -46,7 +49,7 @@ impl Array {
         if (2..long_axes(&target)).contains(&long_axes(self.shape())) && !self.is_on_host() {
             reshaped = reshaped.behind_a_view()?;
         }
-        let reshaped = reshaped.drawn_from(self);
+        let reshaped = reshaped.drawn_from(self).laid_out_like(self);
         let strides =
             |dims: &[i64]| (0..=dims.len()).map(|at| dims[at..].iter().product()).collect::<Shape>();
         let merges_axes = || !strides(self.shape()).iter().all(|stride| strides(&target).contains(stride));

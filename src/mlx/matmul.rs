@@ -35,6 +35,13 @@ impl Array {
         }
         ensure!(self.dim(-1)? == other.dim(-2)?, mismatch());
         if self.dtype().is_float() && self.size() > 0 && other.size() > 0 {
+            // Metal's dot product loads several elements at a time, which a slice may misalign.
+            if Device::current() != Device::Cpu
+                && [self, other].iter().all(|one| one.size() as i64 == other.shape()[other.rank() - 2])
+            {
+                let (a, b) = (self.aligned()?, other.aligned()?);
+                return kernel!(mlx_matmul(a.raw(), b.raw()));
+            }
             return in_fast_type([self, other], |[a, b]| {
                 cpu::matmul(a, b, 1.0, None)?.map_or_else(|| kernel!(mlx_matmul(a.raw(), b.raw())), Ok)
             });

@@ -221,7 +221,12 @@ impl Array {
                 false
             ))
         };
-        if has_fused_kernel && queries == 1 && self.dtype().is_half() && Device::current().is_cuda() {
+        if has_fused_kernel
+            && queries == 1
+            && length >= 256
+            && self.dtype().is_half()
+            && Device::current().is_cuda()
+        {
             // MLX would take a window of a cache for its first rows, and have cuDNN read before it.
             attend([self, &keys.aligned()?, &values.aligned()?])
         } else if has_fused_kernel {

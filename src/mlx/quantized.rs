@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
+use super::dense::MOST_ROWS;
 use super::{Array, Device, cpu};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
@@ -72,9 +73,11 @@ impl Quantized<'_> {
 
     /// Like [`Array::matmul_gathered`], with the transposes of these matrices.
     pub fn apply_gathered(&self, x: &Array, picks: &Array, sorted: bool) -> Result<Array> {
-        if Array::overflows_grid(picks.size()) && picks.dim(0)? == x.dim(0)? && picks.rank() == 1 {
+        if Array::needs_batches(picks.size()) && picks.dim(0)? == x.dim(0)? && picks.rank() == 1 {
             return Array::in_batches([x, picks], |[x, picks]| self.apply_gathered(x, picks, sorted));
         }
+        // The newest Apple chips' kernel for sorted picks misreads a last half tile of columns.
+        let sorted = sorted && self.columns()? % 64 == 0 && self.words.dim(-2)? <= MOST_ROWS;
         let (group, bits, mode) = (given(self.group_for(x)?)?, given(self.bits)?, c"affine".as_ptr());
         Array::summing_in_float32([x, self.scales, self.biases], |[x, scales, biases]| {
             let (words, scales, biases) = (self.words.raw(), scales.raw(), biases.raw());

@@ -20,8 +20,7 @@ from harness import (
 )
 from llm.support import MS, check_as, pack, random_codes
 
-# CUDA's limit on a grid's second and third axes.
-MOST_BLOCKS = 65535
+MOST_ROWS, MOST_BLOCKS = 32768, 65535
 
 
 def kernels(device, model, feed):
@@ -84,12 +83,12 @@ def test_a_sort_of_very_many_rows_goes_in_batches(device, axis):
             device, *node_model("TopK", [x, i64([2])], constant=[1], outputs=2, axis=axis, largest=0)
         )
 
-    at_once, in_batches = cost(MOST_BLOCKS), cost(MOST_BLOCKS + 1)
+    at_once, in_batches = cost(MOST_ROWS), cost(MOST_ROWS + 1)
     assert device == "cpu" or in_batches >= at_once + 2
 
 
 def test_very_many_tokens_go_to_their_experts_in_batches(device):
-    tokens, experts, width = MOST_BLOCKS // 2 + 2, 3, 32
+    tokens, experts, width = MOST_ROWS // 2 + 2, 3, 32
 
     def layer(outputs):
         return [pack(random_codes(4, experts, outputs, width), 4), rand(experts, outputs, 1) / 40, None]
@@ -99,6 +98,31 @@ def test_very_many_tokens_go_to_their_experts_in_batches(device):
     check_as(device, np.float32, "QMoE", inputs, constant=[2, 3, 5, 6], domain=MS, **node)
 
 
-def test_a_very_wide_transpose_is_copied_as_a_join(device):
-    model, feed = node_model("Transpose", [rand(1, 32 * MOST_BLOCKS + 1, 2, dtype=np.uint8)], perm=[0, 2, 1])
-    assert kernels(device, model, feed) in (None, 1)
+@pytest.mark.parametrize("last", ["Identity(t)", "Flatten(t)", "Unsqueeze(t, axes)"])
+def test_a_very_wide_transpose_is_copied_once(device, last):
+    model = parse(f"g (uint8[N, 2] x) => (y) {{ t = Transpose(x)\n y = {last} }}", axes=i64([0]))
+    assert kernels(device, model, {"x": rand(32 * MOST_BLOCKS + 1, 2, dtype=np.uint8)}) in (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("x", "weights", "pads"),
+    [
+        ((1, 24, 18, 18), (32, 24, 3, 3), 2),
+        ((1, 24, 17, 18), (32, 24, 3, 3), 0),
+        ((1, 24, 18, 18), (20, 24, 3, 3), 0),
+        ((1, 4, 18, 18), (32, 4, 3, 3), 0),
+        ((1, 3, 4, 5, 6), (8, 3, 2, 3, 3), 2),
+        ((1, 16, 4, 5, 6), (20, 16, 2, 3, 3), 1),
+        ((1, 16, 4, 5, 6), (8, 16, 2, 3, 3), 0),
+    ],
+)
+def test_channels_are_padded_exactly_where_metal_would_pad_them(device, x, weights, pads):
+    model, feed = node_model("Conv", [rand(*x), rand(*weights) / 16], constant=[1])
+    # The convolution, and the copy that gives its result channels first.
+    assert kernels(device, model, feed) in (None, 2 + pads)
+
+
+def test_a_dot_product_copies_a_slice(device):
+    graph = "g (float[9] x, float[8] w) => (float y) { part = Slice(x, start, end)\n y = MatMul(part, w) }"
+    feed = {"x": rand(9), "w": rand(8)}
+    assert kernels(device, parse(graph, start=i64([1]), end=i64([9])), feed) in (None, 2)
