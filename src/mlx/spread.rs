@@ -4,6 +4,8 @@
 //! spans. Each phase of the result is then an ordinary convolution. MLX's own transposed
 //! convolution fills the input with zeros instead, which multiplies the work by the strides.
 
+use std::mem;
+
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
@@ -16,6 +18,12 @@ impl Window {
     /// How far `count` windows reach, less the padding.
     pub fn reach(&self, count: i64) -> i64 {
         (count - 1) * self.stride + self.extent() - self.before - self.after
+    }
+
+    /// The window whose phases are computed. Taps include the gaps of a dilation, so where those are
+    /// wider than the stride, it is less work to fill the input with zeros and take unit strides.
+    fn phased(&self) -> Self {
+        if self.size > 1 && self.dilation > self.stride { Self { stride: 1, ..*self } } else { *self }
     }
 
     /// The window that gathers the taps of one phase.
@@ -49,6 +57,7 @@ impl Array {
     pub fn phased_weights(&self, windows: &[Window], groups: i64) -> Result<Self> {
         let (channels, outputs) = (self.dim(0)?, self.dim(1)?);
         ensure!(groups > 0 && channels % groups == 0, "the weights {self} do not split into {groups} groups");
+        let windows = &windows.iter().map(Window::phased).collect_vec();
         let mut weights = self.reshape(&[&[groups, channels / groups], &self.shape()[1..]].concat())?;
         for window in windows {
             let taps = window.taps();
@@ -67,6 +76,16 @@ impl Array {
     /// The transpose of [`Self::conv`], with [`Self::phased_weights`]. Padding trims the result, and
     /// a negative `after` extends it with zeros.
     pub fn conv_transpose(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
+        if let Some(at) = windows.iter().position(|window| window.phased() != *window) {
+            let (axis, mut unit, mut dims) =
+                (at as i64 + 1, windows.to_vec(), Shape::from_slice(self.shape()));
+            let stride = mem::replace(&mut unit[at].stride, 1);
+            dims[at + 1] *= stride;
+            let spaced = self.unsqueeze(axis + 1)?.crop(axis + 1, 0, stride)?.reshape(&dims)?;
+            return spaced
+                .crop(axis, 0, (dims[at + 1] - stride + 1).max(0))?
+                .conv_transpose(weights, &unit, groups);
+        }
         let phased = self.conv(weights, &windows.iter().map(Window::taps).collect_vec(), groups)?;
         let (rank, counts) = (windows.len() as i64, &phased.shape()[1..phased.rank() - 1]);
         let strides: Shape = windows.iter().map(|window| window.stride).collect();

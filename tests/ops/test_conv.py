@@ -285,3 +285,15 @@ def test_col2im_adds_large_integers(device):
 def test_col2im_bad_shapes(device, image, block):
     x = rand(1, 2, 3)
     check_rejects(device, "Col2Im", [x, i64([4]), i64([2])], [x, i64(image), i64(block)], "(blocks|kernel)")
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"strides": [2, 2], "dilations": [65536, 1], "auto_pad": "SAME_UPPER"},
+        {"strides": [2, 1], "dilations": [30000, 1]},
+        {"strides": [2, 3], "dilations": [5, 4], "pads": [1, 0, 2, 3], "output_padding": [1, 2]},
+    ],
+)
+def test_a_transposed_convolution_skips_the_gaps_of_a_wide_dilation(device, attributes):
+    check_op(device, "ConvTranspose", [rand(1, 2, 3, 3), rand(2, 2, 3, 3)], **attributes)
