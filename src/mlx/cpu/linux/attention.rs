@@ -134,6 +134,9 @@ pub fn attend(
     Some(widened([q, k, v, array.unwrap_or(q)], |operands| {
         // One thread's scores, its packed keys and values, and a copy of its queries.
         reserve((length * (TILE_ROWS as i64 + size + value_size) + queries * size) as usize)?;
+        if queries == 1 {
+            return floats(&operands, &[batch, heads, 1, value_size], kernel);
+        }
         floats(&operands, &[batch, queries, heads, value_size], kernel)?.transpose(&[0, 2, 1, 3])
     }))
 }

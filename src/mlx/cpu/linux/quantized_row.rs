@@ -119,22 +119,31 @@ impl Part<'_> {
         let end = self.first + self.results.len();
         assert!(words.len() >= end * width && scales.len().min(biases.len()) >= end * groups);
 
-        // The product of a vector of words with their part of the row, given each group's scale.
+        // Adds the product of a vector of each row's words with their part of `x`.
         macro_rules! accumulate {
-            ($total:expr, $words:expr, $x:expr, |$group:ident| $scale:expr) => {{
-                let halves = [$words, ints.shift_right::<16>($words)];
-                let mut partial = [floats.zero(); 2];
+            ($totals:ident, $x:expr, |$row:ident, $group:ident| $words:expr, $scale:expr) => {{
+                let (mut words, mut partial) = ([ints.zero(); ROWS], [floats.zero(); ROWS]);
+                for $row in 0..ROWS {
+                    words[$row] = $words;
+                }
                 for place in 0..CODES {
-                    let mask = ((1 << (32 / CODES)) - 1) << shift(place, 32 / CODES);
-                    let half = 2 * place / CODES;
-                    let codes = ints.to_float(ints.and(halves[half], ints.splat(mask)));
-                    partial[half] = floats.mul_add(codes, floats.load(&$x[place * lanes..]), partial[half]);
+                    let mask = ints.splat(((1 << (32 / CODES)) - 1) << shift(place, 32 / CODES));
+                    let x = floats.load(&$x[place * lanes..]);
+                    for (words, partial) in words.iter_mut().zip(&mut partial) {
+                        if place == CODES / 2 {
+                            *words = ints.shift_right::<16>(*words);
+                        }
+                        *partial = floats.mul_add(ints.to_float(ints.and(*words, mask)), x, *partial);
+                    }
                 }
-                let mut scale = floats.zero();
-                for $group in 0..lanes.div_ceil(WORDS) {
-                    scale = floats.select(scale, floats.splat($scale), floats.first_n_mask($group * WORDS));
+                for $row in 0..ROWS {
+                    let mut scale = floats.zero();
+                    for $group in 0..lanes.div_ceil(WORDS) {
+                        scale =
+                            floats.select(scale, floats.splat($scale), floats.first_n_mask($group * WORDS));
+                    }
+                    $totals[$row] = floats.mul_add(partial[$row], scale, $totals[$row]);
                 }
-                $total = floats.mul_add(floats.add(partial[0], partial[1]), scale, $total);
             }};
         }
 
@@ -153,28 +162,33 @@ impl Part<'_> {
                     for line in (0..ROWS * lanes).step_by(16) {
                         ints.prefetch(words(0, 0).wrapping_add(2 * ROWS * width + ROWS * at + line));
                     }
-                    for (row, total) in totals.iter_mut().enumerate() {
-                        let words = ints.load_ptr(words(row, at));
-                        accumulate!(*total, words, x, |group| scale(row, at / WORDS + group));
-                    }
+                    accumulate!(
+                        totals,
+                        x,
+                        |row, group| ints.load_ptr(words(row, at)),
+                        scale(row, at / WORDS + group)
+                    );
                 }
-                for (row, total) in totals.iter_mut().enumerate() {
-                    if !rest.is_empty() {
-                        let at = whole.len() / CODES;
-                        let words = ints.load_ptr_mask(words(row, at), last_words);
-                        accumulate!(*total, words, rest, |group| scale(
-                            row,
-                            (at / WORDS + group).min(groups - 1)
-                        ));
-                    }
-                    for (index, sums) in whole_sums.chunks_exact(lanes).enumerate() {
+                if !rest.is_empty() {
+                    let at = whole.len() / CODES;
+                    accumulate!(
+                        totals,
+                        rest,
+                        |row, group| ints.load_ptr_mask(words(row, at), last_words),
+                        scale(row, (at / WORDS + group).min(groups - 1))
+                    );
+                }
+                for (index, sums) in whole_sums.chunks_exact(lanes).enumerate() {
+                    for (row, total) in totals.iter_mut().enumerate() {
                         *total = floats.mul_add(
                             floats.load_ptr(biases(row, index * lanes)),
                             floats.load(sums),
                             *total,
                         );
                     }
-                    if !rest_sums.is_empty() {
+                }
+                if !rest_sums.is_empty() {
+                    for (row, total) in totals.iter_mut().enumerate() {
                         let biases = floats.load_ptr_mask(biases(row, whole_sums.len()), last_groups);
                         *total = floats.mul_add(biases, floats.load(rest_sums), *total);
                     }
