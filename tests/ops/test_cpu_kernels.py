@@ -138,6 +138,7 @@ def test_products(rows, depth, columns, layout):
     compare("y = MatMul(a, b)", layout, a=a.astype(np.float16), b=b.astype(np.float16))
     for c in (rand(columns), rand(rows, 1), rand(rows, columns)):
         compare("y = Gemm<alpha = 0.5, beta = -2.0, transB = 1>(a, b, c)", layout, a=a, b=b.T, c=c)
+        compare("y = Gemm<alpha = 0.5, beta = -2.0>(a, b, c)", layout, a=a, b=b, c=c)
 
 
 WINOGRAD = [

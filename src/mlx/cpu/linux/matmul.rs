@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use anyhow::Result;
+use itertools::Itertools;
 use rayon::prelude::*;
 use rten_gemm::{GemmExecutor, GemmInputA, GemmInputB, GemmUninitOptions};
 use rten_tensor::{Matrix, MatrixLayout};
@@ -21,6 +22,9 @@ pub const TILE_ROWS: usize = 48;
 
 /// Likewise, for the right operand's columns.
 const TILE_COLUMNS: usize = 64;
+
+/// The library's own blocks of columns outgrow the second-level cache.
+const STRIP_COLUMNS: usize = 96;
 
 thread_local! {
     static GEMM: GemmExecutor = GemmExecutor::new();
@@ -52,6 +56,10 @@ pub fn multiply<'a>(scratch: &'a mut Vec<f32>, a: Matrix, b: GemmInputB<f32>, al
     multiply_into(&mut scratch.spare_capacity_mut()[..len], a, b, alpha)
 }
 
+fn tiles(count: usize, size: usize) -> impl IndexedParallelIterator<Item = Range<usize>> {
+    (0..count).into_par_iter().step_by(size).map(move |at| at..count.min(at + size))
+}
+
 /// `alpha * x @ weights.T`, where `weights` passes on the rows in a range, and is lent room for them.
 ///
 /// The library packs its right operand but reads the left in place, so this computes the transpose.
@@ -61,8 +69,6 @@ pub fn by_weight_rows(
     alpha: f32,
     weights: impl Fn(Range<usize>, &mut Vec<f32>, &mut dyn FnMut(Matrix)) + Sync,
 ) {
-    let tiles =
-        |count: usize, size| (0..count).into_par_iter().step_by(size).map(move |at| at..count.min(at + size));
     let (outputs, results) = (results.len() / x.rows(), Scattered::new(results));
     let packed: Vec<_> =
         tiles(x.rows(), TILE_COLUMNS).map(|rows| (rows.clone(), pack(x.slice(rows).transposed()))).collect();
@@ -76,6 +82,22 @@ pub fn by_weight_rows(
                     write(run, product.chunks_exact(rows.len()).map(|column| column[index]));
                 }
             }
+        });
+    });
+}
+
+/// `alpha * x @ weights + bias`, a strip of columns at a time.
+fn by_weight_columns(results: &mut [MaybeUninit<f32>], [x, weights]: [Matrix; 2], alpha: f32, bias: &[f32]) {
+    let (outputs, results) = (weights.cols(), Scattered::new(results));
+    tiles(outputs, STRIP_COLUMNS).for_each(|columns| {
+        let (strip, bias) = (pack(weights.slice((.., columns.clone()))), &bias[columns.clone()]);
+        tiles(x.rows(), TILE_ROWS).for_each_init(Vec::new, |scratch, rows| {
+            let product = multiply(scratch, x.slice(rows.clone()), GemmInputB::Packed(&strip), alpha);
+            vectorized!(for (row, product) in rows.zip(product.chunks(columns.len())) {
+                // SAFETY: one task has each row of each strip.
+                let run = unsafe { results.run(row * outputs + columns.start, columns.len()) };
+                write(run, product.iter().zip(bias).map(|(product, bias)| product + bias));
+            });
         });
     });
 }
@@ -96,14 +118,20 @@ pub fn matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>) -
         let [a, b, addend] = [0, 1, 2].map(|index| View::<f32>::of(&inputs[index]));
         let [mut room_a, mut room_b] = <[Cow<[f32]>; 2]>::default();
         let (a, b) = (a.matrix(&mut room_a), b.matrix(&mut room_b));
-        let results = if b.row_stride() == 1 && (8..b.cols()).contains(&a.rows()) {
+        let is_bias = beta != 0.0 && inputs[2].dims == [b.cols() as i64];
+        if b.row_stride() == 1 && (8..b.cols()).contains(&a.rows()) {
             by_weight_rows(results, a, alpha, |rows, _, multiply| multiply(b.transposed().slice(rows)));
-            // SAFETY: every element was just written.
-            unsafe { &mut *(std::ptr::from_mut(results) as *mut [f32]) }
+        } else if a.rows() <= TILE_ROWS || a.col_stride() != 1 || b.cols() <= STRIP_COLUMNS {
+            multiply_into(results, a, GemmInputB::Unpacked(b), alpha);
+        } else if is_bias {
+            let bias = addend.into_dense().iter().map(|term| beta * term).collect_vec();
+            return by_weight_columns(results, [a, b], alpha, &bias);
         } else {
-            multiply_into(results, a, GemmInputB::Unpacked(b), alpha)
-        };
+            by_weight_columns(results, [a, b], alpha, &vec![-0.0; b.cols()]);
+        }
         if beta != 0.0 {
+            // SAFETY: every element was just written.
+            let results = unsafe { &mut *(std::ptr::from_mut(results) as *mut [f32]) };
             let (addend, width) = (addend.broadcast(&dims).merged(), b.cols());
             for_each_part(results, width, width, |first, results| {
                 let mut scratch = Vec::new();
