@@ -141,7 +141,7 @@ impl Array {
         let (dims, no_base) =
             (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
         // A GPU would step through a vector of one, and on past its end.
-        let first = if first.size() == 1 { &first.reshape(&[])? } else { first };
+        let first = &first.scalar_if_single()?;
         ensure!(
             first.rank() == 0 || first.shape() == [self.dim(0)?],
             "the positions {first} do not fit {self}"

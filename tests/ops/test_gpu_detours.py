@@ -18,7 +18,7 @@ from harness import (
     parse,
     rand,
 )
-from llm.support import MS, check_as, pack, random_codes
+from llm.support import MS, pack, random_codes
 
 MOST_ROWS, MOST_BLOCKS = 32768, 65535
 
@@ -88,14 +88,29 @@ def test_a_sort_of_very_many_rows_goes_in_batches(device, axis):
 
 
 def test_very_many_tokens_go_to_their_experts_in_batches(device):
-    tokens, experts, width = MOST_ROWS // 2 + 2, 3, 32
+    experts, width = 3, 32
 
     def layer(outputs):
         return [pack(random_codes(4, experts, outputs, width), 4), rand(experts, outputs, 1) / 40, None]
 
-    inputs = [rand(tokens, width), rand(tokens, experts), *layer(2 * width), *layer(width)]
-    node = {"k": 2, "block_size": 32, "activation_type": "swiglu", "swiglu_fusion": 1}
-    check_as(device, np.float32, "QMoE", inputs, constant=[2, 3, 5, 6], domain=MS, **node)
+    def cost(tokens):
+        inputs = [rand(tokens, width), rand(tokens, experts), *layer(2 * width), *layer(width)]
+        node = {"k": 2, "block_size": 32, "activation_type": "swiglu", "swiglu_fusion": 1}
+        return kernels(device, *node_model("QMoE", inputs, constant=[2, 3, 5, 6], domain=MS, **node))
+
+    at_once, in_batches = cost(MOST_ROWS // 2), cost(MOST_ROWS // 2 + 1)
+    # A second product and a join for each of two layers.
+    assert device == "cpu" or in_batches == at_once + 4
+
+
+def test_a_fourier_transform_copies_a_slice(device):
+    def cost(part):
+        graph = f"g (float[N] x) => (y) {{ part = {part}\n pairs = Reshape(part, dims)\n y = DFT(pairs) }}"
+        model = parse(graph, start=i64([1]), end=i64([17]), dims=i64([1, 8, 2]))
+        return kernels(device, model, {"x": rand(17 if "Slice" in part else 16)})
+
+    whole, sliced = cost("Identity(x)"), cost("Slice(x, start, end)")
+    assert device == "cpu" or sliced == whole + 1
 
 
 @pytest.mark.parametrize("last", ["Identity(t)", "Flatten(t)", "Unsqueeze(t, axes)"])

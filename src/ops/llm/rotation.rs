@@ -83,10 +83,9 @@ impl Rotation {
                 );
                 let firsts = if firsts.iter().all_equal() { &firsts[..1] } else { firsts };
                 if let Some(periods) = periods {
-                    let dims: &[i64] = if firsts.len() == 1 { &[] } else { &[batch] };
                     return rope(
                         periods,
-                        &Array::from_tensor(&Tensor::new(DType::I32, dims, firsts.iter().copied())?)?,
+                        &Array::from_tensor(&Tensor::vector(DType::I32, firsts.iter().copied()))?,
                     );
                 }
                 if let &[first] = firsts {
