@@ -7,10 +7,12 @@ OLDEST_ORT := 1.27.0
 # Packages for this machine go in dist, and those of a chosen variant in a folder of its name.
 DIST := dist/$(ORT_MLX_VARIANT)
 EXAMPLE := --manifest-path examples/rust/Cargo.toml
+# The checks of other systems' packages still run on this system's own build.
+NATIVE := ORT_MLX_VARIANT= ORT_MLX_PREFIX=
 export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo bench test test-models test-oldest test-package test-host soak build wheel lint check-abi clean
+.PHONY: demo bench test test-gpu test-models test-oldest test-package test-host soak build wheel lint check-abi clean
 .PHONY: archive test-examples test-macos-wheels test-cuda-wheel lint-workflow
 
 demo: build
@@ -19,6 +21,10 @@ demo: build
 test: build $(VENV)/dev.stamp
 	cargo test --locked --profile $(PROFILE) --lib
 	$(PY) -m pytest -q -n logical
+
+# The suite with device=gpu alone. It fails if MLX has no GPU.
+test-gpu: build $(VENV)/dev.stamp
+	ORT_MLX_TEST_DEVICES=gpu $(PY) -m pytest -q -n logical $(ARGS)
 
 test-models: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m models
@@ -31,7 +37,7 @@ test-oldest: build $(VENV)/dev.stamp
 soak: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m soak
 
-test-package: wheel
+test-package: build wheel
 	$(PY) -m pytest -q -m package
 
 # Takes flags in ARGS; see docs/performance.md.
@@ -50,11 +56,13 @@ archive: $(VENV)/demo.stamp
 	$(PY) tools/package.py $(DIST)
 
 test-macos-wheels:
+	$(MAKE) build $(NATIVE)
 	$(MAKE) wheel ORT_MLX_VARIANT=macos14
 	$(MAKE) wheel ORT_MLX_VARIANT=macos26
 	$(PY) -m pytest -q -m macos_wheels tests/packages
 
 test-cuda-wheel:
+	$(MAKE) build $(NATIVE)
 	$(MAKE) wheel ORT_MLX_VARIANT=cuda13
 	$(PY) -m pytest -q -m cuda_wheel tests/packages
 
@@ -81,16 +89,18 @@ check-abi: $(ORT_INCLUDE_DIR)
 test-host: build $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m host
 
-test-examples: archive $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
+test-examples: build archive $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m examples tests/packages
 
 target/ort-headers/include/onnxruntime/core/session:
 	micromamba create -q -y --no-deps -p $(CURDIR)/target/ort-headers -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'
 
+# Clearing drops whatever a failed attempt with another Python left. `make build` adds the library.
 $(VENV)/demo.stamp: requirements-demo.txt
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) tools/check_python.py
+	$(PYTHON) -m venv --clear $(VENV)
 	$(PY) -m pip install -q -r $<
-	ORT_MLX_PROFILE=$(PROFILE) $(PY) -m pip install -q -e .
+	HATCH_BUILD_NO_HOOKS=1 $(PY) -m pip install -q -e .
 	touch $@
 
 $(VENV)/dev.stamp: requirements-dev.txt $(VENV)/demo.stamp
@@ -98,4 +108,4 @@ $(VENV)/dev.stamp: requirements-dev.txt $(VENV)/demo.stamp
 	touch $@
 
 clean:
-	rm -rf target dist $(VENV) python/ort_mlx/lib
+	rm -rf target dist $(VENV) python/nvidia python/ort_mlx/include python/ort_mlx/lib

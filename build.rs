@@ -10,11 +10,15 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=vendor/mlx-c");
     println!("cargo::rerun-if-changed=tools/stage_mlx.py");
+    println!("cargo::rerun-if-env-changed=ORT_MLX_PREFIX");
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let macos = env::var("CARGO_CFG_TARGET_OS")? == "macos";
     // MLX goes beside the finished library, so that it loads straight from cargo's output.
     let root = out.ancestors().nth(3).ok_or("OUT_DIR is not inside a cargo profile folder")?;
-    stage_mlx(root, if macos { "macos14" } else { "cpu" })?;
+    let prefix = stage_mlx(root, if macos { "macos14" } else { "cpu" })?;
+    if env::var_os("ORT_MLX_PREFIX").is_some_and(|named| !named.is_empty()) {
+        println!("cargo::rerun-if-changed={}", prefix.join("lib").display());
+    }
 
     let mlx_c = mlx_c_sources()?;
     cc::Build::new()
@@ -25,13 +29,17 @@ fn main() -> Result<()> {
         .warnings(false)
         .flag("-fvisibility=hidden")
         .include(&mlx_c)
-        .include(root.join("mlx-build/wheel/mlx/include"))
+        .include(prefix.join("include"))
         .file("vendor/mlx-c/unit.cpp")
         .try_compile("mlxc")?;
     generate_bindings(&mlx_c, root, &out)?;
 
     println!("cargo::rustc-link-search=native={}", root.join("mlx").display());
     println!("cargo::rustc-link-lib=dylib=mlx_ort");
+    // This leaves out the standard library's debug information; Cargo.toml says why cargo may not.
+    if env::var("DEBUG")? == "false" {
+        println!("cargo::rustc-link-arg=-Wl,-S");
+    }
     if macos {
         println!("cargo::rustc-link-arg=-Wl,-rpath,@loader_path/mlx");
         println!("cargo::rustc-link-arg-cdylib=-Wl,-install_name,@rpath/libonnxruntime_mlx_ep.dylib");
@@ -42,15 +50,22 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn stage_mlx(root: &Path, variant: &str) -> Result<()> {
-    let python = env::var_os("PYTHON").unwrap_or("python3".into());
-    let status = Command::new(&python)
-        .args(["-I", "tools/stage_mlx.py"])
-        .arg(root)
-        .arg(variant)
-        .args(cfg!(target_os = "linux").then_some("--libclang"))
-        .status()
-        .map_err(|error| format!("cannot run {}: {error}; set PYTHON", python.display()))?;
+/// Returns the folder with MLX's `include` and `lib`.
+fn stage_mlx(root: &Path, variant: &str) -> Result<PathBuf> {
+    run_python(python().arg("tools/check_python.py"))?;
+    let libclang = cfg!(target_os = "linux").then_some("--libclang");
+    run_python(python().arg("tools/stage_mlx.py").arg(root).arg(variant).args(libclang))?;
+    Ok(root.join("mlx-build/prefix"))
+}
+
+fn python() -> Command {
+    let mut command = Command::new(env::var_os("PYTHON").unwrap_or("python3".into()));
+    command.arg("-I");
+    command
+}
+
+fn run_python(command: &mut Command) -> Result<()> {
+    let status = command.status().map_err(|error| format!("cannot run {command:?}: {error}; set PYTHON"))?;
     if !status.success() {
         return Err("could not stage MLX; see the output above".into());
     }

@@ -35,8 +35,6 @@ def assemble(folder: Path) -> None:
 
     shutil.copytree(zig / "lib/libc/include/any-macos-any", sdk / "usr/include")
     shutil.copytree(libcxx / "include/c++", sdk / "usr/include/c++")
-    # It is unfinished in this version, and vendor/mlx-c/format.h makes up for a missing one.
-    (sdk / "usr/include/c++/v1/format").unlink()
     (sdk / "usr/lib").mkdir()
     for name in ("System", "c", "m", "iconv"):
         shutil.copy(zig / "lib/libc/darwin/libSystem.tbd", sdk / f"usr/lib/lib{name}.tbd")

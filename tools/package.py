@@ -7,34 +7,31 @@ import argparse
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
-import sys
 import tarfile
 import tomllib
-from importlib.metadata import Distribution
 from pathlib import Path
 
-from build_library import ROOT, TARGET, build, native_variant
-from stage_mlx import VARIANTS
+from build_library import ROOT, TARGET, build, chosen_variant
+
+# MLX's own Linux wheels ask for this.
+OLDEST_GLIBC = (2, 35)
 
 
 def chosen_profile() -> str:
     return os.environ.get("ORT_MLX_PROFILE", "release")
 
 
-def chosen_variant() -> str:
-    variant = os.environ.get("ORT_MLX_VARIANT") or native_variant()
-    possible = [name for name in VARIANTS if sys.platform != "darwin" or name.startswith("macos")]
-    if variant not in possible:
-        sys.exit(f"ORT_MLX_VARIANT is {variant!r}, but this system can build {', '.join(possible)}")
-    return variant
-
-
-def platform_tag(variant: str) -> str:
+def platform_tag(variant: str, folder: Path) -> str:
+    """On Linux it names the glibc that the libraries under `folder` need, not this machine's."""
     if variant.startswith("macos"):
         return f"macosx_{variant.removeprefix('macos')}_0_arm64"
-    return f"manylinux_{platform.libc_ver()[1].replace('.', '_')}_{platform.machine()}"
+    needs = subprocess.check_output(["readelf", "--version-info", *folder.rglob("*.so*")], text=True)
+    versions = [(int(major), int(minor)) for major, minor in re.findall(r"Name: GLIBC_(\d+)\.(\d+)", needs)]
+    major, minor = max(OLDEST_GLIBC, *versions)
+    return f"manylinux_{major}_{minor}_{platform.machine()}"
 
 
 def crate_folders() -> dict[str, Path]:
@@ -51,30 +48,25 @@ def crate_folders() -> dict[str, Path]:
     return {name: crates[name] for name in linked} | {"mlx-c": crates["mlx-sys"] / "src/mlx-c"}
 
 
-def lay_out(variant: str) -> tuple[Path, list[str]]:
-    """Builds a folder with `lib` and `include`. Returns it, and the Python packages that MLX needs."""
+def lay_out(variant: str) -> Path:
+    """Builds a folder with `lib` and `include`, and returns it."""
     folder = TARGET / "packages" / variant
-    shutil.rmtree(folder, ignore_errors=True)
-    wheel = build(chosen_profile(), variant, folder / "lib")
-    shutil.copytree(ROOT / "include", folder / "include")
-    if variant == "cuda13":
-        # MLX compiles kernels at run time, with headers from `include` beside its library's folder.
-        for name in ("cccl", "cute", "cutlass"):
-            shutil.copytree(wheel / "mlx/include" / name, folder / "include" / name)
-
-    (information,) = wheel.glob("*.dist-info")
-    for name, source in (crate_folders() | {"mlx": information / "licenses"}).items():
-        for file in source.glob("LICENSE*"):
+    prefix = build(chosen_profile(), variant, folder)
+    shutil.copytree(ROOT / "include", folder / "include", dirs_exist_ok=True)
+    licenses = {name: list(source.glob("LICENSE*")) for name, source in crate_folders().items()}
+    licenses["mlx"] = [*prefix.parent.glob("mlx*.dist-info/licenses/LICENSE*"), *prefix.glob("LICENSE*")]
+    for name, files in licenses.items():
+        for file in files:
             (folder / "lib/licenses" / name).mkdir(parents=True, exist_ok=True)
             shutil.copy(file, folder / "lib/licenses" / name)
-    return folder, Distribution.at(information).requires or []
+    return folder
 
 
 def write_archive(destination: Path) -> None:
     variant = chosen_variant()
     version = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]["version"]
-    name = f"ort-mlx-{version}-{variant}-{platform_tag(variant)}"
-    folder, _ = lay_out(variant)
+    folder = lay_out(variant)
+    name = f"ort-mlx-{version}-{variant}-{platform_tag(variant, folder)}"
     destination.mkdir(parents=True, exist_ok=True)
     with tarfile.open(destination / f"{name}.tar.gz", "w:gz", compresslevel=6) as archive:
         archive.add(folder, name)

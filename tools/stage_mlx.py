@@ -1,12 +1,15 @@
-"""Fetches one of MLX's builds, and lays it out for build.rs and the packages.
+"""Lays out one of MLX's builds for build.rs and the packages.
 
-Under ROOT it writes `mlx/` (the libraries that ship beside the provider) and `mlx-build/`
-(headers and build tools). The loader keeps one library per name, so the shipped libraries get
-private names: that lets the provider share a process with any version of Python's `mlx`.
+It comes from PyPI, or from the folder that ORT_MLX_PREFIX names. Under ROOT this writes `mlx/` (the
+libraries that ship beside the provider) and `mlx-build/` (build tools, and `prefix`, a link to MLX's
+folder). The loader keeps one library per name, so the shipped libraries get private names: that lets
+the provider share a process with any version of Python's `mlx`.
 """
 
 import argparse
 import importlib
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,11 +33,17 @@ def run(*command: str | Path) -> None:
 
 
 def install(work: Path, target: Path, *requirements: str) -> None:
+    """Fills `target` with pip, unless an earlier call did so with the same requirements."""
+    stamp = target / "requirements.stamp"
+    wanted = "\n".join(requirements)
+    if stamp.is_file() and stamp.read_text() == wanted:
+        return
+    shutil.rmtree(target, ignore_errors=True)
     # pip hides itself from the builds that it starts, so this needs its own.
-    if not (work / "venv").exists():
-        venv.create(work / "venv", with_pip=True, symlinks=True)
+    venv.create(work / "venv", clear=True, with_pip=True, symlinks=True)
     pip = (work / "venv/bin/python", "-I", "-m", "pip", "--quiet", "--disable-pip-version-check")
     run(*pip, "install", "--no-compile", "--only-binary=:all:", "--target", target, *requirements)
+    stamp.write_text(wanted)
 
 
 def macho_tools(work: Path) -> ModuleType:
@@ -44,49 +53,87 @@ def macho_tools(work: Path) -> ModuleType:
     return importlib.import_module("repairwheel.macos.machotools")
 
 
-def stage_linux(work: Path, wheel: Path, libraries: Path) -> None:
+def library_in(prefix: Path, variant: str) -> Path:
+    return prefix / "lib" / ("libmlx.dylib" if variant.startswith("macos") else "libmlx.so")
+
+
+def prefix_on_disk(variant: str) -> Path | None:
+    """The folder that ORT_MLX_PREFIX names, once it is sure to hold the right MLX."""
+    named = os.environ.get("ORT_MLX_PREFIX")
+    if not named:
+        return None
+    prefix = Path(named).resolve()
+    header = prefix / "include/mlx/version.h"
+    for file in (header, library_in(prefix, variant)):
+        if not file.is_file():
+            sys.exit(f"ORT_MLX_PREFIX must name a folder where MLX is installed, but {file} does not exist")
+    version = ".".join(re.findall(r"#define MLX_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", header.read_text()))
+    if version != MLX_VERSION:
+        sys.exit(f"ORT_MLX_PREFIX holds MLX {version}, but the provider needs exactly {MLX_VERSION}")
+    return prefix
+
+
+def stage_linux(work: Path, prefix: Path, libraries: Path, is_on_disk: bool) -> None:
     install(work, work / "tools", "patchelf>=0.18")
-    for dependency in wheel.glob("mlx_*.libs/*"):
-        shutil.copy(dependency, libraries)
-    library = Path(shutil.copy(wheel / "mlx/lib/libmlx.so", libraries / "libmlx_ort.so"))
-    # The wheel's BLAS is the slow reference one; src/mlx/cpu/sgemm.rs defines the new name.
+    patchelf = work / "tools/bin/patchelf"
+    library = Path(shutil.copy(prefix / "lib/libmlx.so", libraries / "libmlx_ort.so"))
+    library.chmod(0o755)
+    search_path = ["$ORIGIN"]
+    for entry in subprocess.check_output([patchelf, "--print-rpath", library], text=True).strip().split(":"):
+        folder = Path(entry.replace("$ORIGIN", str(prefix / "lib"))).resolve()
+        if folder.suffix == ".libs":
+            # This is where a wheel keeps the libraries that it bundles.
+            shutil.copytree(folder, libraries, dirs_exist_ok=True)
+        elif entry.startswith("$ORIGIN/../../nvidia/"):
+            search_path += [entry, str(folder)] if is_on_disk else [entry]
+        elif entry and is_on_disk:
+            search_path.append(str(folder))
+    # The wheel's BLAS is the slow reference one, and the provider defines the new name.
     renames = work / "renames.txt"
     renames.write_text("cblas_sgemm ort_mlx_sgemm\n")
-    patchelf = work / "tools/bin/patchelf"
-    paths = subprocess.check_output([patchelf, "--print-rpath", library], text=True).strip().split(":")
-    nvidia = [path for path in paths if path.startswith("$ORIGIN/../../nvidia/")]
     run(patchelf, "--rename-dynamic-symbols", renames, library)
     run(patchelf, "--set-soname", library.name, library)
-    run(patchelf, "--force-rpath", "--set-rpath", ":".join(["$ORIGIN", *nvidia]), library)
+    run(patchelf, "--force-rpath", "--set-rpath", ":".join(search_path), library)
 
 
-def stage_macos(work: Path, wheel: Path, libraries: Path, links_jaccl: bool) -> None:
+def stage_macos(work: Path, prefix: Path, libraries: Path) -> None:
     macho = macho_tools(work)
-    # MLX looks for its kernels beside its own library.
-    shutil.copy(wheel / "mlx/lib/mlx.metallib", libraries)
-    library = str(shutil.copy(wheel / "mlx/lib/libmlx.dylib", libraries / "libmlx_ort.dylib"))
+    library = str(shutil.copy(prefix / "lib/libmlx.dylib", libraries / "libmlx_ort.dylib"))
     macho.set_install_id(library, "@rpath/libmlx_ort.dylib")
-    if links_jaccl:
-        jaccl = str(shutil.copy(wheel / "mlx/lib/libjaccl.dylib", libraries / "libjaccl_ort.dylib"))
+    if "@rpath/libjaccl.dylib" in macho.get_install_names(library):
+        jaccl = str(shutil.copy(prefix / "lib/libjaccl.dylib", libraries / "libjaccl_ort.dylib"))
         macho.set_install_id(jaccl, "@rpath/libjaccl_ort.dylib")
         macho.set_install_name(library, "@rpath/libjaccl.dylib", "@loader_path/libjaccl_ort.dylib")
 
 
 def stage(root: Path, variant: str, libclang: bool = False) -> None:
-    work, libraries = root / "mlx-build", root / "mlx"
-    stamp, recipe = work / "stamp", Path(__file__).read_bytes()
-    if libraries.is_dir() and stamp.is_file() and stamp.read_bytes() == recipe:
-        return
-    for folder in (work, libraries):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-    install(work, work / "wheel", "--no-deps", *VARIANTS[variant])
+    work = root / "mlx-build"
+    libraries = root / "mlx"
     if libclang:
         install(work, work / "libclang", "libclang==18.1.1")
+    on_disk = prefix_on_disk(variant)
+    if on_disk is None:
+        install(work, work / "wheel", "--no-deps", *VARIANTS[variant])
+    prefix = on_disk or (work / "wheel/mlx").resolve()
+
+    stamp = work / "stamp"
+    source = library_in(prefix, variant)
+    recipe = Path(__file__).read_bytes() + os.fsencode(f"{source} {source.stat().st_mtime_ns}")
+    if libraries.is_dir() and stamp.is_file() and stamp.read_bytes() == recipe:
+        return
+    stamp.unlink(missing_ok=True)
+    shutil.rmtree(libraries, ignore_errors=True)
+    libraries.mkdir(parents=True)
+    work.mkdir(exist_ok=True)
+    (work / "prefix").unlink(missing_ok=True)
+    (work / "prefix").symlink_to(prefix)
+    # MLX looks for its Metal kernels beside its own library.
+    for kernels in prefix.glob("lib/*.metallib"):
+        shutil.copy(kernels, libraries)
     if variant.startswith("macos"):
-        stage_macos(work, work / "wheel", libraries, links_jaccl=variant == "macos26")
+        stage_macos(work, prefix, libraries)
     else:
-        stage_linux(work, work / "wheel", libraries)
+        stage_linux(work, prefix, libraries, is_on_disk=on_disk is not None)
     stamp.write_bytes(recipe)
 
 

@@ -9,17 +9,19 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 # Hatchling loads this file by its path.
 sys.path.insert(0, str(Path(__file__).parent))
 
-from build_library import IN_CHECKOUT, build, native_variant
-from package import chosen_profile, chosen_variant, lay_out, platform_tag
+from build_library import NVIDIA_PACKAGES, PACKAGE, build_in_checkout, chosen_variant
+from package import chosen_profile, lay_out, platform_tag
 
 
 class LibraryHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        variant = chosen_variant()
         if version == "editable":
-            variant = native_variant()
-            build(chosen_profile(), variant, IN_CHECKOUT)
+            folder = PACKAGE
+            build_in_checkout(chosen_profile(), variant)
         else:
-            variant = chosen_variant()
-            folder, build_data["dependencies"] = lay_out(variant)
+            folder = lay_out(variant)
             build_data["force_include"][str(folder)] = "ort_mlx"
-        build_data.update(pure_python=False, tag=f"py3-none-{platform_tag(variant)}")
+            if variant == "cuda13":
+                build_data["dependencies"] = NVIDIA_PACKAGES
+        build_data.update(pure_python=False, tag=f"py3-none-{platform_tag(variant, folder)}")

@@ -25,7 +25,8 @@ jobs:
       - run: .ci/run
 
   packages:
-    runs-on: ubuntu-24.04
+    # A wheel can need the glibc that it was built with, and this one has 2.35, as MLX's wheels do.
+    runs-on: ubuntu-22.04
     strategy:
       fail-fast: false
       matrix:
@@ -39,6 +40,8 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: make wheel archive
+      - if: ${{ !startsWith(matrix.variant, 'macos') }}
+        run: ls dist/${{ matrix.variant }}/*-manylinux_2_35_x86_64.whl
       - if: matrix.variant == 'cuda13'
         run: make test-cuda-wheel
       - uses: actions/upload-artifact@v4
