@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
-use crate::mlx::{Device, memory::Limit};
+use crate::mlx::{Backend, Device, memory::Limit};
 
 /// The host turns provider options into session config with this prefix.
 const PROVIDER_PREFIX: &str = "ep.mlxexecutionprovider.";
@@ -57,8 +57,8 @@ const SETTINGS: &[Setting] = &[
         name: "device",
         valid: "auto, gpu, cpu or cpu_as_gpu",
         apply: |config, text| {
-            config.device =
-                [Device::Gpu, Device::Cpu, Device::CpuAsGpu].into_iter().find(|one| one.to_string() == text);
+            let devices = [Device::Gpu, Device::Cpu, Device::CpuAs(Backend::Metal)];
+            config.device = devices.into_iter().find(|one| one.to_string() == text);
             (config.device.is_some() || text == "auto").then_some(())
         },
     },

@@ -76,7 +76,7 @@ pub extern "C" fn OrtMlxGetMemoryStats(stats: Option<&mut std::mem::MaybeUninit<
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 pub extern "C" fn OrtMlxResetPeakMemory() -> c_int {
-    c_status(|| mlx::backend().and_then(|_| mlx::memory::reset_peak()))
+    c_status(|| mlx::ensure_started().and_then(|()| mlx::memory::reset_peak()))
 }
 
 #[allow(unsafe_code)]

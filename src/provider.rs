@@ -11,14 +11,17 @@ use crate::config::Config;
 use crate::ir::Graph;
 use crate::mlx::memory::Limit;
 use crate::mlx::{self, Backend, Device, Owned};
-use crate::ort::{Code, Context, Failure, Hardware, Logger, Offer, Provider};
+use crate::ort::{Code, Context, Failure, Gpu, Hardware, Logger, Offer, Provider};
 use crate::report::{CaptureRequest, Watch, facts};
 use crate::run::{Program, Weights};
 use crate::trace::{self, Trace};
 use crate::{budget, ops, partition, report, rewrite, run};
 
-const APPLE: u32 = 0x106b;
-const NVIDIA: u32 = 0x10de;
+// Policies favour a provider of the GPU's own vendor, and then go by name, which would put Core ML first.
+const APPLE: Gpu = Gpu { vendor_id: 0x106b, vendor: c"Apple", is_ours: true };
+const NVIDIA: Gpu = Gpu { vendor_id: 0x10de, vendor: c"NVIDIA", is_ours: false };
+
+const CONTEXT_OPTION: &str = "ep.context_enable";
 
 pub struct Mlx {
     config: Config,
@@ -65,17 +68,24 @@ impl Provider for Mlx {
 
     fn hardware() -> Result<Hardware> {
         let backend = mlx::backend()?;
-        let gpu_vendor = match backend {
+        let gpu = match backend {
             Backend::Metal => Some(APPLE),
             Backend::Cuda => Some(NVIDIA),
             Backend::Cpu => None,
         };
-        Ok(Hardware { gpu_vendor, metadata: vec![("backend", backend.to_string())] })
+        Ok(Hardware { gpu, metadata: vec![("backend", backend.to_string())] })
     }
 
     fn new(session: &[(String, String)], logger: &Logger) -> Result<Self, Failure> {
         let invalid = |error| Failure(Code::ORT_INVALID_ARGUMENT, error);
         let config = Config::new(session, |name| std::env::var_os(name)).map_err(invalid)?;
+        if session.iter().any(|(key, value)| key == CONTEXT_OPTION && value == "1") {
+            return Err(invalid(anyhow!(
+                "{CONTEXT_OPTION} is set, but MLX builds its graphs in each run, and has no compiled model to \
+                 save; leave it unset, and load the original model"
+            )));
+        }
+        mlx::ensure_started()?;
         let backend = mlx::backend()?;
         let device = match (config.device, backend) {
             (Some(Device::Gpu), Backend::Cpu) => {
@@ -83,20 +93,23 @@ impl Provider for Mlx {
                     "device is gpu, but MLX has no GPU here; use auto, cpu or cpu_as_gpu"
                 )));
             }
+            (Some(Device::CpuAs(_)), _) => Device::CpuAs(mlx::imitated_gpu().map_err(invalid)?),
             (Some(device), _) => device,
             (None, Backend::Cpu) => Device::Cpu,
             (None, _) => Device::Gpu,
         };
         let trace = config.trace.as_deref().map(Trace::open).transpose().map_err(invalid)?;
         let apply_budgets = || {
-            if (device, backend) == (Device::CpuAsGpu, Backend::Cpu) {
+            if matches!(device, Device::CpuAs(_)) && backend == Backend::Cpu {
                 budget::imitate_metal_cache()?;
             }
             budget::apply(&config.budgets)
         };
         mlx::on_owner(device, || Ok(apply_budgets()))?.map_err(|error| Failure(Code::ORT_EP_FAIL, error))?;
-        if backend != Backend::Metal && config.budgets.iter().any(|(limit, _)| *limit == Limit::Wired) {
-            logger.warn(&format!("wired_limit_bytes has no effect on MLX's {backend} back end"));
+        if config.budgets.iter().any(|(limit, _)| *limit == Limit::Wired)
+            && let Some(place) = mlx::where_wiring_is_ignored()
+        {
+            logger.warn(&format!("wired_limit_bytes has no effect {place}"));
         }
         let capture = CaptureRequest::from_environment(device, backend, logger);
         Ok(Self { config, device, trace, capture, partitions: AtomicUsize::new(0) })

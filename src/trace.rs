@@ -172,6 +172,13 @@ impl Drop for Span {
     }
 }
 
+/// Records a fact in the trace that is in force, if there is one.
+pub fn instant(name: &str, args: impl FnOnce() -> Value) {
+    if let Some(trace) = CURRENT.with_borrow(Clone::clone) {
+        trace.instant(name, args());
+    }
+}
+
 /// Adds a point to a graph, with a series for each of the object's numbers.
 pub fn counter(name: &str, series: impl FnOnce() -> Value) {
     if let Some(trace) = CURRENT.with_borrow(Clone::clone) {

@@ -7,7 +7,24 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import DEVICES, UNOPTIMIZED, assert_gives, counting, cpu_session, mlx_session  # noqa: E402
+from harness import (  # noqa: E402
+    DEVICES,
+    UNOPTIMIZED,
+    assert_gives,
+    counting,
+    cpu_session,
+    mlx_session,
+    parse,
+)
+
+
+def pytest_sessionstart():
+    """A device that is missing would otherwise fail thousands of tests, one by one."""
+    for device in DEVICES:
+        try:
+            mlx_session(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"), device)
+        except Exception as error:
+            pytest.exit(f"cannot test device={device}: {error}", pytest.ExitCode.TESTS_FAILED)
 
 
 @pytest.fixture(params=DEVICES)

@@ -16,13 +16,15 @@ import onnx.parser
 import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import ort_mlx
 
 MLX = ort_mlx.ep_name()
 ort_mlx.register_execution_provider_library()
 BACKEND = next(device for device in ort.get_ep_devices() if device.ep_name == MLX).ep_metadata["backend"]
-DEVICES = ["cpu", "cpu_as_gpu"] + (["gpu"] if BACKEND != "cpu" else [])
+AVAILABLE_DEVICES = ["cpu", "cpu_as_gpu"] + (["gpu"] if BACKEND != "cpu" else [])
+DEVICES = os.environ.get("ORT_MLX_TEST_DEVICES", "").replace(",", " ").split() or AVAILABLE_DEVICES
 
 FLOATS = [np.float16, np.float32, np.float64]
 INTS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -83,6 +85,13 @@ def _options(config):
 
 def cpu_session(model, config=None):
     return _load(model, _options(config), providers=["CPUExecutionProvider"])
+
+
+def reference_outputs(model, feed):
+    """The CPU provider's answer, or NumPy's for Fourier transforms, where it loses three digits."""
+    if any(node.op_type == "DFT" for node in model.graph.node):
+        return ReferenceEvaluator(model).run(None, feed)
+    return cpu_session(model, UNOPTIMIZED).run(None, feed)
 
 
 def open_session(model, config=None, **provider_options):

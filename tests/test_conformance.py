@@ -79,7 +79,8 @@ def test_standard_case(name):
                 fell_back["cpu" if device == "cpu" else "gpu"] = left
     if not counted:
         pytest.skip("the CPU provider does not pass it")
-    assert sorted(fell_back) == FALLBACKS.get(name, []), fell_back
+    tested = {"cpu" if device == "cpu" else "gpu" for device in DEVICES}
+    assert fell_back.keys() == tested.intersection(FALLBACKS.get(name, [])), fell_back
 
 
 def test_every_expected_fallback_is_a_case():

@@ -4,12 +4,13 @@ use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
 use std::fmt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use smallvec::SmallVec;
 
 use super::error::check;
-use super::{Device, device, guard, tally};
+use super::{Device, device, guard, quirks, tally};
 use crate::ir::{DType, Number, Shape, Tensor, shape};
 use crate::sys::mlx::*;
 
@@ -58,6 +59,8 @@ struct Handle(mlx_array);
 pub(super) struct Lineage {
     /// The row-major bytes, if the host supplied them.
     pub host_bytes: Option<*const u8>,
+    /// Keeps `host_bytes` alive where they are not the device's buffer.
+    pub host_copy: Option<Arc<Vec<u8>>>,
     /// An integer array from the host that has all our elements, so guards can check them there.
     pub drawn_from: Option<Array>,
     /// The least and greatest integer in `host_bytes`, so that a constant is read only once.
@@ -96,6 +99,12 @@ const DTYPES: [(DType, mlx_dtype); 13] = [
     (DType::U64, MLX_UINT64),
 ];
 
+impl Device {
+    pub fn supports(self, dtype: DType) -> bool {
+        dtype != DType::F64 || !quirks::NO_FLOAT64.affects(self)
+    }
+}
+
 pub(super) fn raw_dtype(dtype: DType) -> mlx_dtype {
     DTYPES.iter().find(|(ours, _)| *ours == dtype.carrier()).expect("every carrier is an MLX type").1
 }
@@ -132,7 +141,10 @@ impl Array {
         let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == raw) else {
             bail!("MLX returned a complex array");
         };
-        ensure!(Device::current().supports(dtype), "{dtype} is not supported on the GPU");
+        ensure!(
+            dtype != DType::F64 || !quirks::NO_FLOAT64.is_present(),
+            "{dtype} is not supported on the GPU"
+        );
         guard::countable(&shape)?;
         Ok(Self(Rc::new(Inner { handle, dtype, shape, lineage: Lineage::default() })))
     }
@@ -195,7 +207,7 @@ impl Array {
 
     /// The float type that loses least on this device, for integer work that MLX does only in floats.
     pub fn widest_float() -> DType {
-        if Device::current().supports(DType::F64) { DType::F64 } else { DType::F32 }
+        if quirks::NO_FLOAT64.is_present() { DType::F32 } else { DType::F64 }
     }
 
     pub fn scalar(dtype: DType, value: impl Into<Number>) -> Result<Self> {

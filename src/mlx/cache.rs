@@ -4,13 +4,12 @@
 //! the part that they need with [`Array::part`], and the host stores the rows after the run. Neither
 //! way touches the rest of the buffer.
 
-use std::cell::Cell;
 use std::{ptr, slice};
 
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
 
-use super::{Array, Device, Loans, Memory, device, tally};
+use super::{Array, Loans, Memory, tally};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Shape};
 
@@ -69,11 +68,11 @@ impl Patch {
 
     /// Writes the evaluated rows into `target`, which holds a cache of `dims`.
     pub fn store(&self, dims: &[i64], target: Memory) -> Result<()> {
-        let source = self.rows.memory()?;
+        let rows = self.rows.to_tensor()?;
         for_each_run(dims, &self.spans(), self.rows.dtype(), |to, from, length| {
-            let (source, target) = (&source[from..][..length], &target[to..][..length]);
+            let (source, target) = (&rows.bytes()[from..][..length], &target[to..][..length]);
             // SAFETY: both have this length, and cells may be written.
-            unsafe { ptr::copy(source.as_ptr(), target.as_ptr().cast_mut(), length) };
+            unsafe { ptr::copy(source.as_ptr(), target.as_ptr().cast_mut().cast(), length) };
         });
         Ok(())
     }
@@ -89,21 +88,9 @@ impl<'a> Loans<'a> {
         let (array, cache) = match self.wrap(dtype, dims, memory)? {
             Some((array, span)) if span <= memory.len() + MOST_DONATED_SLACK => (array, Cache::Writable),
             Some((array, _)) => (array, Cache::ReadOnly(address)),
-            None => (Self::copy_on_demand(dtype, dims, memory)?, Cache::Remote(address)),
+            None => (self.copy_on_demand(dtype, dims, memory)?, Cache::Remote(address)),
         };
         Ok(array.with_lineage(|lineage| lineage.cache = Some(cache)))
-    }
-
-    fn copy_on_demand(dtype: DType, dims: &[i64], memory: &'a [Cell<u8>]) -> Result<Array> {
-        let (address, length) = (memory.as_ptr() as usize, memory.len());
-        let build = || {
-            Array::on_cpu(&[], dims, dtype, move |_, output| {
-                tally::COPIED_BYTES.add(length);
-                // SAFETY: the result has this length, and the loan lasts until the device is done.
-                unsafe { ptr::copy(address as *const _, output.elements::<u8>().as_mut_ptr(), length) };
-            })
-        };
-        tally::unallocated(|| tally::uncounted(|| device::with(Device::Cpu, build)))
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::array::{narrow, narrow_all};
-use super::{Array, Device, IntoArray, cpu, guard, tally};
+use super::{Array, IntoArray, cpu, guard, quirks, tally};
 use crate::ir::{DType, Shape, shape};
 use crate::sys::mlx::*;
 
@@ -44,8 +44,7 @@ impl Window {
     }
 }
 
-/// The outputs and channels that MLX would add for Metal's kernels, if any. It fills them from a zero
-/// that it frees before the GPU has read it, so we add them first.
+/// The outputs and channels that MLX would add for Metal's kernels, if we have to add them first.
 fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions: usize) -> Option<[i64; 2]> {
     let (outputs, channels) = (weights.shape()[0], *weights.shape().last()?);
     let extra = [if outputs <= 16 { 0 } else { outputs }, channels].map(|count| (-count).rem_euclid(16));
@@ -56,8 +55,7 @@ fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions:
         }
         _ => windows.len() == 3,
     };
-    let follows_metal = Device::current() != Device::Cpu && !Device::current().is_cuda();
-    (would_pad && follows_metal && groups == 1 && extra != [0, 0]).then_some(extra)
+    quirks::FREED_CONV_PADDING.needs_detour(would_pad && groups == 1 && extra != [0, 0]).then_some(extra)
 }
 
 impl Array {
@@ -132,11 +130,11 @@ impl Array {
         let positions = shape::element_count(&dims[..dims.len() - 1])?;
         let patch = weights.size() / outputs as usize;
 
-        let on_cpu = Device::current() == Device::Cpu;
         let lacking = !(1..=3).contains(&windows.len()) || windows.len() == 3 && groups > 1;
         let inexact = !self.dtype().is_float() || self.dtype() == DType::F64;
         let mixes_in_groups = windows.len() == 2 && groups > 1 && weights.dim(-1)? > 1;
-        let slow = on_cpu && (mixes_in_groups || windows.iter().any(|window| window.dilation > 1));
+        let slow = quirks::SLOW_CONV.is_present()
+            && (mixes_in_groups || windows.iter().any(|window| window.dilation > 1));
         if lacking || inexact || slow {
             let (rows, columns) = self.unfolded(weights, windows, groups, 0)?;
             return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
@@ -151,18 +149,15 @@ impl Array {
         }
         let unpadded =
             || windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
-        // Metal's kernels for unit strides take the padding after an axis to be that before it.
-        if !on_cpu && windows.iter().any(|window| window.stride == 1 && window.before != window.after) {
+        let is_lopsided = windows.iter().any(|window| window.stride == 1 && window.before != window.after);
+        if quirks::SYMMETRIC_CONV_PADDING.needs_detour(is_lopsided) {
             return self.padded_for(windows, 0)?.conv(weights, &unpadded(), groups);
         }
-        // The CPU's direct kernels write past their result if more windows could start in the padding
-        // than there are in all.
         let overruns = |(window, count): (&Window, &i64)| window.before > count * window.stride;
-        if Device::current().evaluates_on_cpu() && windows.iter().zip(&dims[1..]).any(overruns) {
+        if quirks::CONV_PADDING_OVERRUN.is_present() && windows.iter().zip(&dims[1..]).any(overruns) {
             return tally::uncounted(|| self.padded_for(windows, 0))?.conv(weights, &unpadded(), groups);
         }
-        if Device::current().evaluates_on_cpu() {
-            // The CPU kernel lays out every patch as float32.
+        if quirks::CONV_PATCHES.is_present() {
             let patches = positions.saturating_mul(patch).saturating_mul(4);
             guard::fits_in_memory(patches)?;
             tally::allocates(patches);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::{Array, Device, guard};
+use super::{Array, guard, quirks};
 use crate::ir::Shape;
 use crate::sys::mlx::*;
 
@@ -41,9 +41,8 @@ impl Array {
 
     pub(super) fn is_too_wide_to_transpose(&self) -> bool {
         let columns = || self.shape().iter().skip_while(|&&dim| dim == 1).skip(1).product::<i64>();
-        self.lineage().transpose_of.is_some()
-            && Device::current() != Device::Cpu
-            && columns() > MOST_BLOCKS * BLOCK_COLUMNS
+        let is_wide = self.lineage().transpose_of.is_some() && columns() > MOST_BLOCKS * BLOCK_COLUMNS;
+        quirks::TRANSPOSE_WIDTH_LIMIT.needs_detour(is_wide)
     }
 
     /// Whether the elements are known to be row-major, and as aligned as a GPU's kernels assume.
@@ -54,6 +53,11 @@ impl Array {
     /// For GPU kernels that go wrong on a slice, which [`Self::dense`] may leave where it is.
     pub(super) fn aligned(&self) -> Result<Self> {
         if self.is_aligned() { Ok(self.clone()) } else { self.copied() }
+    }
+
+    /// For the kernels that load several elements at a time without checking their alignment.
+    pub(super) fn with_aligned_loads(&self) -> Result<Self> {
+        if quirks::ALIGNED_LOADS.needs_detour(!self.is_aligned()) { self.copied() } else { Ok(self.clone()) }
     }
 
     /// Notes that this update or reshape of `original` has its buffer, or a new one like it.
@@ -70,7 +74,7 @@ impl Array {
 
     /// Whether a sort or a gathered product of `count` rows needs [`Self::in_batches`].
     pub(super) fn needs_batches(count: usize) -> bool {
-        Device::current() != Device::Cpu && count > MOST_ROWS as usize
+        quirks::ROW_LIMIT.needs_detour(count > MOST_ROWS as usize)
     }
 
     /// Applies `f` to as many rows of each operand at a time as every GPU takes, and joins the results.

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use anyhow::{Result, ensure};
 
 use super::array::List;
+use super::backend::imitation;
 use super::{Array, device, memory, replay, tally};
 use crate::ir::DType;
 use crate::sys::mlx::*;
@@ -12,6 +13,8 @@ use crate::trace;
 
 thread_local! {
     static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
+    /// Whether the device has been given work since it last confirmed that nothing had failed.
+    static UNCONFIRMED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// False inside [`without_evaluating`].
@@ -23,18 +26,29 @@ fn begin(arrays: &[&Array]) -> Result<List> {
     replay::note(|effects| effects.unrepeatable = true);
     ensure!(is_allowed(), "the value depends on data");
     tally::EVALUATIONS.add(1);
+    UNCONFIRMED.set(true);
+    imitation::note_evaluation();
     List::new(arrays.iter().copied())
 }
 
 fn timed(name: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     let _span = trace::span(name);
-    tally::evaluating(work).inspect(|()| memory::trace_counters())
+    let outcome = tally::evaluating(work);
+    match outcome {
+        Ok(()) => memory::trace_counters(),
+        Err(_) => abandon(),
+    }
+    outcome
 }
 
-/// Computes the arrays and waits. After a failure MLX reports them as done, so discard them.
+/// Computes the arrays, and waits until the device has confirmed all of its work so far. After a
+/// failure MLX reports the arrays as done, so discard them.
 pub fn eval(arrays: &[&Array]) -> Result<()> {
     let list = begin(arrays)?;
-    timed("evaluate", || call!(mlx_eval(list.0)))
+    timed("evaluate", || {
+        call!(mlx_eval(list.0))?;
+        synchronize()
+    })
 }
 
 /// Stands for an evaluation in flight without holding any of its buffers.
@@ -51,14 +65,29 @@ pub fn eval_async(arrays: &[&Array]) -> Result<Ticket> {
 }
 
 impl Ticket {
+    /// The results may still be garbage: only [`eval`] and [`synchronize`] are sure to report a failure.
     pub fn wait(self) -> Result<()> {
         timed("wait", || call!(mlx_array_eval(self.0.raw())))
     }
 }
 
 /// Waits for all work on the device, and collects any failure that nobody has seen yet.
+///
+/// Waiting for an array is not enough. A GPU signals that it is ready before MLX's completion handlers
+/// have recorded that an earlier command buffer failed.
 pub(super) fn synchronize() -> Result<()> {
-    call!(mlx_synchronize(device::stream()?))
+    if !UNCONFIRMED.replace(false) {
+        return Ok(());
+    }
+    let outcome = call!(mlx_synchronize(device::stream()?));
+    imitation::late_failure().and(outcome)
+}
+
+/// Waits out the work of a run that has failed already, so that none of it can fail the next one.
+pub(super) fn abandon() {
+    if let Err(error) = synchronize() {
+        log::debug!("discarded with a failed run: {error:#}");
+    }
 }
 
 /// Runs `work` for the shapes that it builds: any evaluation in it fails, and nothing is counted.

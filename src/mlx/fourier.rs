@@ -3,12 +3,15 @@
 use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
-use super::{Array, Device, device};
+use super::{Array, device, quirks};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
 
 const METAL_LONGEST: i64 = 1 << 24;
+
+/// Metal gives each group of threads as many rows as fit in this many elements.
+const METAL_GROUP_ELEMENTS: i64 = 256;
 
 /// An MLX array that may be complex, which an [`Array`] cannot.
 struct Complex(mlx_array);
@@ -30,7 +33,7 @@ impl Array {
         // Metal pads other lengths to a power of two at least twice as long.
         let most = if length.count_ones() == 1 { METAL_LONGEST } else { METAL_LONGEST / 2 };
         ensure!(
-            length <= most || Device::current() == Device::Cpu || Device::current().is_cuda(),
+            length <= most || !quirks::FFT_LENGTH_LIMIT.is_present(),
             "a transform of length {length} is past Metal's limit of {most}"
         );
         let (n, half) = (narrow(length)?, length / 2 + 1);
@@ -53,13 +56,16 @@ impl Array {
         if length == 1 {
             return signal.crop(-1, 0, writes[1]);
         }
-        let signal = signal.crop(-1, 0, reads[1])?.reshape(&[rows, -1])?;
-        // A GPU loads pairs of floats, which a slice may misalign.
-        let signal = if Device::current() == Device::Cpu { signal.contiguous() } else { signal.aligned() }?;
+        let mut signal = signal.crop(-1, 0, reads[1])?.reshape(&[rows, -1])?;
+        let missing_rows = (-rows).rem_euclid((METAL_GROUP_ELEMENTS / length).max(1));
+        if quirks::PARTIAL_FFT_GROUP.needs_detour(!one_sided && missing_rows > 0) {
+            signal = signal.pad(&[(0, missing_rows), (0, 0)], 0)?;
+        }
+        let signal = signal.with_aligned_loads()?.contiguous()?;
         let (mut source, mut result, stream) = (Complex(ABSENT), Complex(ABSENT), device::stream()?);
         let element = if reads[1] == 2 { MLX_COMPLEX64 } else { MLX_FLOAT32 };
         call!(mlx_view(&mut source.0, signal.raw(), element, stream))?;
         call!(function(&mut result.0, source.0, n, 1, MLX_FFT_NORM_BACKWARD, stream))?;
-        kernel!(mlx_view(result.0, MLX_FLOAT32))?.reshape(&dims)
+        kernel!(mlx_view(result.0, MLX_FLOAT32))?.part(0, 0, rows)?.reshape(&dims)
     }
 }

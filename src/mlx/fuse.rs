@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::array::List;
 use super::error::check;
-use super::{Array, Device, replay, tally};
+use super::{Array, Device, quirks, replay, tally};
 use crate::sys::mlx::*;
 
 /// Elementwise arithmetic alone: it is traced once for all shapes, so it may not look at them.
@@ -50,12 +50,13 @@ pub fn fused<const N: usize>(operands: [&Array; N], formula: Formula) -> Result<
     Array::in_memory_order(operands, |operands| {
         let key = (formula as usize, Device::current());
         // A trace is fused as a whole.
-        if key.1 == Device::Cpu || replay::is_tracing() || operands.iter().any(|operand| operand.size() == 0)
+        if quirks::NO_FUSION.is_present()
+            || replay::is_tracing()
+            || operands.iter().any(|operand| operand.size() == 0)
         {
             return formula(&operands.map(Array::clone));
         }
-        // Replayed without fusing, a trace takes a new buffer for each step, which no GPU would.
-        if key.1 == Device::CpuAsGpu && operands.iter().any(|operand| operand.nbytes() > 1 << 20) {
+        if quirks::UNFUSED_REPLAY.is_present() && operands.iter().any(|operand| operand.nbytes() > 1 << 20) {
             return tally::as_one_kernel(|| formula(&operands.map(Array::clone)));
         }
         let compiled =

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::{Array, Device, replay};
+use super::{Array, quirks, replay};
 use crate::sys::mlx::*;
 
 /// Metal binds 31 buffers to a kernel, of which a fused one needs three for its shape and strides.
@@ -33,16 +33,19 @@ impl Array {
         operands: [&Self; N],
         f: impl FnOnce([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
-        if !replay::is_tracing() || Device::current() == Device::Cpu {
+        if !replay::is_tracing() || quirks::NO_FUSION.is_present() {
             return f(operands);
         }
         let is_full =
             operands.iter().map(|operand| operand.fused_arrays()).sum::<usize>() >= MOST_FUSED_ARRAYS;
-        let prepare =
-            |operand: &&Self| match is_full && operand.fused_arrays() > 1 || operand.would_be_misprinted()? {
-                true => operand.behind_a_view(),
-                false => Ok((*operand).clone()),
-            };
+        let prepare = |operand: &&Self| {
+            if quirks::FUSED_BUFFER_LIMIT.needs_detour(is_full && operand.fused_arrays() > 1)
+                || quirks::PRINTED_CONSTANTS.needs_detour(operand.would_be_misprinted()?)
+            {
+                return operand.behind_a_view();
+            }
+            Ok((*operand).clone())
+        };
         let operands: Vec<_> = operands.iter().map(prepare).try_collect()?;
         let result = f(std::array::from_fn(|index| &operands[index]))?;
         let count = 1 + operands.iter().map(Self::fused_arrays).sum::<usize>();
@@ -59,7 +62,7 @@ mod tests {
     use super::*;
     use crate::ir::DType;
     use crate::mlx::array::List;
-    use crate::mlx::{Trace, on_owner};
+    use crate::mlx::{Backend, Device, Trace, on_owner};
 
     /// Traces `body` with fusion on, as for a GPU, and gives `inspect` a replay on vectors of ones.
     fn fused<R: Send>(
@@ -73,7 +76,7 @@ mod tests {
             let trace = Trace::new(&ones, &mut |inputs| Ok(vec![body(&inputs)?]))?;
             inspect(&trace.replay(&ones, 0, 0)?[0])
         };
-        on_owner(Device::CpuAsGpu, run).unwrap()
+        on_owner(Device::CpuAs(Backend::Metal), run).unwrap()
     }
 
     #[test]

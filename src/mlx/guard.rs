@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
-use super::{Array, Device, Reduction};
+use super::{Array, Reduction, evaluate, quirks};
 use crate::ir::{Number, shape};
 
 /// A failure that shows only once the graph is evaluated. The graph itself stays harmless.
@@ -21,8 +21,12 @@ pub struct Check {
 impl Check {
     /// Call it once `failed` has been evaluated.
     pub fn verdict(&self) -> Result<()> {
-        ensure!(self.failed.to_tensor()?.bytes() == [0], "{}", self.message);
-        Ok(())
+        if self.failed.to_tensor()?.bytes() == [0] {
+            return Ok(());
+        }
+        // The flag means nothing if the device failed, which it may not have said yet.
+        evaluate::synchronize()?;
+        bail!("{}", self.message)
     }
 }
 
@@ -38,7 +42,7 @@ pub fn take_checks() -> Vec<Check> {
 /// A broadcast takes no memory however large it is, but MLX's CPU kernels count elements in 32 bits,
 /// and a GPU would work on it for hours.
 pub(super) fn countable(dims: &[i64]) -> Result<()> {
-    let bits = if Device::current().evaluates_on_cpu() { 31 } else { 38 };
+    let bits = if quirks::NARROW_COUNTS.is_present() { 31 } else { 38 };
     ensure!(
         shape::element_count(dims)? < 1 << bits,
         "shape {dims:?} has too many elements: the limit is 2^{bits} - 1"
@@ -46,8 +50,12 @@ pub(super) fn countable(dims: &[i64]) -> Result<()> {
     Ok(())
 }
 
-/// MLX's CPU kernels write through the null pointer of a failed allocation. GPUs report theirs.
+/// Refuses what a kernel would crash on failing to allocate. GPUs report their own failures.
 pub(super) fn fits_in_memory(bytes: usize) -> Result<()> {
+    if quirks::UNCHECKED_ALLOCATION.is_present() { fits_on_host(bytes) } else { Ok(()) }
+}
+
+pub(super) fn fits_on_host(bytes: usize) -> Result<()> {
     const LARGE: usize = 16 << 20;
     static MEMORY: LazyLock<usize> = LazyLock::new(|| {
         // SAFETY: `sysconf` only reads system settings.
@@ -56,7 +64,7 @@ pub(super) fn fits_in_memory(bytes: usize) -> Result<()> {
     // The process may also have a cap of its own. Asking for untouched address space costs little.
     let is_granted = || black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes + 4 * LARGE).is_ok();
     ensure!(
-        bytes < LARGE || !Device::current().evaluates_on_cpu() || bytes <= *MEMORY && is_granted(),
+        bytes < LARGE || bytes <= *MEMORY && is_granted(),
         "a tensor of {bytes} bytes does not fit in this machine's memory"
     );
     Ok(())

@@ -6,7 +6,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Array, Device, Window, fused};
+use super::{Array, Window, fused, quirks};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 
@@ -73,8 +73,9 @@ impl Offset {
         }
         let (outputs, channels) = (kernels.dim(0)?, kernels.dim(-1)?);
         let patch = kernels.size() as i64 / outputs;
-        // MLX's dense convolutions, and any of cuDNN's, may use Winograd's method, which rounds.
-        if channels == 1 && patch <= self.exact_terms(weights) && !Device::current().is_cuda() {
+        // MLX's dense convolutions may use Winograd's method, which rounds.
+        let is_exact = channels == 1 && patch <= self.exact_terms(weights);
+        if is_exact && !quirks::INEXACT_DEPTHWISE_CONV.needs_detour(true) {
             return self.floats()?.conv(&weights.floats()?, windows, groups)?.cast(DType::I32);
         }
         let fill = self.zero.clone().map_or_else(|| Array::scalar(x.dtype(), 0), Ok)?;

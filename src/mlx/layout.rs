@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::array::{List, narrow, narrow_all, raw_dtype, raw_shape};
-use super::{Array, IntoArray};
+use super::{Array, IntoArray, quirks};
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
 use crate::sys::mlx::*;
@@ -160,8 +160,13 @@ impl Array {
         }
         let [start, stop, step] = self.slice_bounds(spans)?;
         let rank = self.rank();
-        Ok(view!(mlx_slice(self.raw(), start.as_ptr(), rank, stop.as_ptr(), rank, step.as_ptr(), rank))?
-            .drawn_from(self))
+        let mut slice =
+            view!(mlx_slice(self.raw(), start.as_ptr(), rank, stop.as_ptr(), rank, step.as_ptr(), rank))?;
+        // This is the only source of negative strides, so no kernel but the copy ever meets one.
+        if quirks::UNSIGNED_STRIDES.needs_detour(step.iter().any(|&step| step < 0)) {
+            slice = kernel!(mlx_contiguous(slice.raw(), false))?;
+        }
+        Ok(slice.drawn_from(self))
     }
 
     /// Non-empty spans as NumPy's starts, stops and steps.
@@ -237,7 +242,7 @@ impl Array {
         }
         let (rank, axes) = (self.rank(), (0..self.rank() as i32).collect_vec());
         let mode = c"constant".as_ptr();
-        kernel!(mlx_pad(
+        let padded = kernel!(mlx_pad(
             self.raw(),
             axes.as_ptr(),
             rank,
@@ -247,7 +252,8 @@ impl Array {
             rank,
             value.raw(),
             mode
-        ))
+        ))?;
+        Ok(padded.with_lineage(|lineage| lineage.fills_buffer = true))
     }
 
     /// Any view of the row-major elements, with strides counted in elements.

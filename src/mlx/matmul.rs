@@ -2,19 +2,19 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Array, Device, Reduction, cpu};
+use super::{Array, Reduction, cpu, quirks};
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
 
 /// The most partial products of an integer matmul that exist at once, unless one term has more.
 const INTEGER_PRODUCTS: usize = 1 << 22;
 
-/// On Linux, MLX's CPU kernels multiply half-precision matrices about 25 times slower than float32.
+/// Multiplies in float32 where half precision would be slower.
 fn in_fast_type<const N: usize>(
     operands: [&Array; N],
     multiply: impl Fn([&Array; N]) -> Result<Array>,
 ) -> Result<Array> {
-    if !(cfg!(target_os = "linux") && Device::current() == Device::Cpu && operands[0].dtype().is_half()) {
+    if !(quirks::SLOW_HALF_MATMUL.is_present() && operands[0].dtype().is_half()) {
         return multiply(operands);
     }
     let wide = operands.iter().map(|operand| operand.widen()).collect::<Result<Vec<_>>>()?;
@@ -35,11 +35,11 @@ impl Array {
         }
         ensure!(self.dim(-1)? == other.dim(-2)?, mismatch());
         if self.dtype().is_float() && self.size() > 0 && other.size() > 0 {
-            // Metal's dot product loads several elements at a time, which a slice may misalign.
-            if Device::current() != Device::Cpu
-                && [self, other].iter().all(|one| one.size() as i64 == other.shape()[other.rank() - 2])
-            {
-                let (a, b) = (self.aligned()?, other.aligned()?);
+            let terms = self.dim(-1)? as usize;
+            let is_dot_product = self.size() == terms && other.size() == terms;
+            if is_dot_product && quirks::ALIGNED_LOADS.is_present() {
+                let a = self.with_aligned_loads()?;
+                let b = other.with_aligned_loads()?;
                 return kernel!(mlx_matmul(a.raw(), b.raw()));
             }
             return in_fast_type([self, other], |[a, b]| {
@@ -69,9 +69,8 @@ impl Array {
             let dims = [&self.shape()[..self.rank() - 1], &[other.dim(1)?]].concat();
             // With more than two axes MLX folds the rows, which only a plain vector survives.
             let is_row = addend.size() == 1 || addend.shape().last() == Some(&(addend.size() as i64));
-            // For a single column, Metal steps down the addend by the stride of its last axis.
-            let is_matrix = self.rank() == 2 && other.dim(1)? > 1;
-            if *shape::broadcast(&dims, addend.shape())? == *dims && (is_row || is_matrix) {
+            let fits = *shape::broadcast(&dims, addend.shape())? == *dims && (is_row || self.rank() == 2);
+            if fits && !quirks::ADDMM_COLUMN_STRIDE.needs_detour(!is_row && other.dim(1)? == 1) {
                 let addend = if is_row { addend.reshape(&[-1])? } else { addend.clone() };
                 return self.addmm(other, &addend, alpha, beta);
             }

@@ -7,12 +7,12 @@
 #[macro_use]
 mod array;
 
+mod backend;
 mod cache;
 mod capture;
 mod conv;
 mod cpu;
 mod dense;
-mod device;
 mod elementwise;
 mod error;
 mod evaluate;
@@ -44,10 +44,13 @@ mod transfer;
 mod turns;
 
 pub use array::{Array, IntoArray};
+pub use backend::device::{Backend, Device};
+pub use backend::imitation::imitated_gpu;
+pub use backend::startup::{backend, ensure_started, where_wiring_is_ignored};
+use backend::{device, quirks};
 pub use cache::Patch;
 pub use capture::Capture;
 pub use conv::Window;
-pub use device::{Backend, Device, backend};
 pub use evaluate::{Ticket, eval, eval_async, without_evaluating};
 pub(crate) use formula::formula;
 pub use fuse::fused;

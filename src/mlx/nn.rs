@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::array::{ABSENT, narrow};
-use super::{Array, Device, Reduction, cpu, device, formula, guard, tally};
+use super::backend::attention::{self, Masking};
+use super::{Array, Reduction, cpu, device, formula, guard, quirks, tally};
 use crate::ir::{DType, shape};
 use crate::sys::mlx::*;
 
@@ -26,26 +27,6 @@ pub enum Mask<'a> {
     Causal,
     /// Booleans that keep a score, or floats that are added to it.
     Array(&'a Array),
-}
-
-/// Whether the GPU has one kernel for these queries, keys and values.
-fn has_fused_attention([q, k, v]: [&Array; 3], mask: Mask) -> Result<bool> {
-    let ([_, heads, queries, size], [_, key_heads, length, _], value_size) =
-        (q.dims()?, k.dims()?, v.dim(3)?);
-    let is_among = |sizes: &[i64]| size == value_size && sizes.contains(&size);
-    let causal_fits = !matches!(mask, Mask::Causal) || queries <= length;
-    Ok(if Device::current().is_cuda() {
-        let by_cudnn =
-            q.dtype().is_half() && [size, value_size].iter().all(|size| size % 8 == 0 && *size <= 128);
-        by_cudnn && queries > 1 && causal_fits
-            || queries < 4 && is_among(&[64, 96, 128]) && !matches!(mask, Mask::Array(_))
-    } else if queries <= 8 {
-        (is_among(&[64, 96, 128, 256]) || (size, value_size) == (192, 128))
-            && queries * (heads / key_heads) <= 32
-            && queries <= length
-    } else {
-        is_among(&[64, 72, 80, 96, 128]) && causal_fits
-    })
 }
 
 impl Array {
@@ -78,11 +59,11 @@ impl Array {
         if let Some(fast) = cpu::layer_norm(self, gain, bias, epsilon)? {
             return Ok(fast);
         }
-        if Device::current().evaluates_on_cpu() {
+        if quirks::SPELLED_OUT_CALLS.is_present() {
             // The CPU composes it of plain operations, in float32.
             tally::allocates(self.size() * 4);
         }
-        // Metal takes their strides as unsigned, so a reversed view would send it out of bounds.
+        // A GPU steps through them by one stride, which some of its kernels take to be one.
         let (gain, bias) = (gain.map(Self::dense).transpose()?, bias.map(Self::dense).transpose()?);
         fast!(mlx_fast_layer_norm(
             self.raw(),
@@ -140,14 +121,16 @@ impl Array {
     pub fn rope(&self, periods: &Self, interleaved: bool, first: &Self) -> Result<Self> {
         let (dims, no_base) =
             (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
-        // A GPU would step through a vector of one, and on past its end.
-        let first = &first.scalar_if_single()?;
-        ensure!(
-            first.rank() == 0 || first.shape() == [self.dim(0)?],
-            "the positions {first} do not fit {self}"
-        );
-        // CUDA gives the result its operand's strides, even those of a broadcast.
-        let x = if Device::current().is_cuda() { &self.dense()? } else { self };
+        let batch = self.dim(0)?;
+        let fits = first.rank() == 0 || first.shape() == [1] || first.shape() == [batch];
+        ensure!(fits, "the positions {first} do not fit {self}");
+        let is_vector_of_one = first.shape() == [1];
+        let first = if quirks::ROPE_OFFSET_OVERRUN.needs_detour(is_vector_of_one) {
+            &first.reshape(&[])?
+        } else {
+            first
+        };
+        let x = if quirks::ROPE_KEEPS_STRIDES.needs_detour(true) { &self.dense()? } else { self };
         Self::summing_in_float32([x], |[x]| {
             if let Some(fast) = cpu::rope(x, periods, interleaved, first)? {
                 return Ok(fast);
@@ -161,7 +144,7 @@ impl Array {
         operands: [&Self; N],
         f: impl FnOnce([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
-        if operands[0].dtype().is_half() && Device::current().evaluates_on_cpu() {
+        if operands[0].dtype().is_half() && quirks::SERIAL_SUMS.is_present() {
             return tally::as_one_kernel(|| device::beneath(|| Self::widened(operands, f)));
         }
         f(operands)
@@ -196,8 +179,10 @@ impl Array {
         if let Some(fast) = cpu::attend([self, keys, values], scale, mask, sinks)? {
             return Ok(fast);
         }
-        let has_fused_kernel = has_fused_attention([self, keys, values], mask)?;
-        if Device::current().evaluates_on_cpu() || !has_fused_kernel {
+        let masking =
+            Masking { is_causal: matches!(mask, Mask::Causal), has_array: matches!(mask, Mask::Array(_)) };
+        let has_fused_kernel = attention::has_fused_kernel([self, keys, values], masking)?;
+        if quirks::SPELLED_OUT_CALLS.is_present() || !has_fused_kernel {
             // Without a fused kernel, MLX holds every score at once.
             let scores = shape::element_count(&[batch, heads, queries, length, 4])?;
             guard::fits_in_memory(scores)?;
@@ -221,14 +206,9 @@ impl Array {
                 false
             ))
         };
-        if has_fused_kernel
-            && queries == 1
-            && length >= 256
-            && self.dtype().is_half()
-            && Device::current().is_cuda()
-        {
-            // MLX would take a window of a cache for its first rows, and have cuDNN read before it.
-            attend([self, &keys.aligned()?, &values.aligned()?])
+        let is_long_half_step = has_fused_kernel && queries == 1 && length >= 256 && self.dtype().is_half();
+        if quirks::ATTENTION_CACHE_WINDOW.needs_detour(is_long_half_step) {
+            Self::summing_in_float32([self, &keys.aligned()?, &values.aligned()?], attend)
         } else if has_fused_kernel {
             Self::summing_in_float32([self, keys, values], attend)
         } else {

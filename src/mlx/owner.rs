@@ -10,10 +10,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, channel, sync_channel};
 use std::time::Duration;
-use std::{env, process, thread};
+use std::{process, thread};
 
 use anyhow::{Context, Result, ensure};
 
+use super::backend::startup;
 use super::turns::{self, EXITING, Job, UNFINISHED};
 use super::{Device, device, error};
 
@@ -33,28 +34,13 @@ thread_local! {
 /// into a host that is being torn down; held for good, they would hang a handler that joins them.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 
-/// MLX reads these once, on first use. The user's own values win.
-const MLX_DEFAULTS: [(&str, &str); 2] = [
-    // TF32 keeps ten bits of mantissa, so float32 answers would stray from the CPU provider's.
-    ("MLX_ENABLE_TF32", "0"),
-    // CUDA's caches otherwise throw once a process has seen enough distinct shapes.
-    ("MLX_ENABLE_CACHE_THRASHING_CHECK", "0"),
-];
-
 fn start() -> std::io::Result<Owner> {
     keep_library_loaded();
-    for (name, value) in MLX_DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
-        // SAFETY: MLX offers no other way to set these. It happens once, while the host registers
-        // the library, and is as safe as the host's own `setenv` calls.
-        unsafe { env::set_var(name, value) }
-    }
     let (jobs, queue) = channel::<Job>();
     thread::Builder::new().name("ort-mlx".into()).spawn(move || {
         IS_OWNER.set(true);
         error::install_handler();
-        if let Err(error) = device::warm_up() {
-            log::error!("MLX did not start: {error:#}");
-        }
+        startup::start();
         stop_first_at_exit();
         turns::serve(queue);
     })?;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::array::{ABSENT, narrow};
 use super::dense::MOST_ROWS;
-use super::{Array, Device, cpu};
+use super::{Array, cpu, quirks};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
 use crate::sys::mlx::*;
@@ -27,9 +27,14 @@ fn given(value: i64) -> Result<mlx_optional_int> {
 }
 
 impl Quantized<'_> {
-    /// The most columns in a group. CUDA's kernel lacks the shared memory for 128 in float32.
-    pub fn largest_group(dtype: DType) -> i64 {
-        if dtype == DType::F32 && Device::current().is_cuda() { 64 } else { 128 }
+    /// The columns in one of MLX's groups, for blocks of `size` with scales of `dtype`.
+    pub fn group_size(size: i64, dtype: DType) -> i64 {
+        let group = (1 << size.trailing_zeros()).min(128);
+        if quirks::QUANTIZED_GROUP_LIMIT.needs_detour(group == 128 && dtype == DType::F32) {
+            64
+        } else {
+            group
+        }
     }
 
     pub fn columns(&self) -> Result<i64> {
@@ -73,11 +78,11 @@ impl Quantized<'_> {
 
     /// Like [`Array::matmul_gathered`], with the transposes of these matrices.
     pub fn apply_gathered(&self, x: &Array, picks: &Array, sorted: bool) -> Result<Array> {
-        if Array::needs_batches(picks.size()) && picks.dim(0)? == x.dim(0)? && picks.rank() == 1 {
+        if picks.rank() == 1 && picks.dim(0)? == x.dim(0)? && Array::needs_batches(picks.size()) {
             return Array::in_batches([x, picks], |[x, picks]| self.apply_gathered(x, picks, sorted));
         }
-        // The newest Apple chips' kernel for sorted picks misreads a last half tile of columns.
-        let sorted = sorted && self.columns()? % 64 == 0 && self.words.dim(-2)? <= MOST_ROWS;
+        let is_ragged = self.columns()? % 64 != 0 || self.words.dim(-2)? > MOST_ROWS;
+        let sorted = sorted && !quirks::SORTED_EXPERT_TILES.needs_detour(is_ragged);
         let (group, bits, mode) = (given(self.group_for(x)?)?, given(self.bits)?, c"affine".as_ptr());
         Array::summing_in_float32([x, self.scales, self.biases], |[x, scales, biases]| {
             let (words, scales, biases) = (self.words.raw(), scales.raw(), biases.raw());
@@ -103,8 +108,7 @@ impl Array {
     /// broadcast. Nothing checks the picks, so they must come from [`Self::argsort`] over the stack.
     pub fn matmul_gathered(&self, stack: &Self, picks: &Self, sorted: bool) -> Result<Self> {
         ensure!(stack.size() > 0 && self.dim(-1)? == stack.dim(-2)?, "cannot multiply {self} by {stack}");
-        // CUDA's kernel for sorted picks refuses a taller stack.
-        let sorted = sorted && stack.dim(0)? <= 1024;
+        let sorted = sorted && !quirks::SORTED_EXPERT_COUNT.needs_detour(stack.dim(0)? > 1024);
         Self::summing_in_float32([self, stack], |[x, stack]| {
             kernel!(mlx_gather_mm(x.raw(), stack.raw(), ABSENT, picks.raw(), sorted))
         })

@@ -52,10 +52,8 @@ impl Array {
         Ok((kernel!(mlx_take_along_axis(self.raw(), indices.raw(), self.axis(axis)? as i32))?, indices))
     }
 
-    /// A reversed copy, so that no sort or search meets a negative stride.
     fn backwards(&self, axis: i64) -> Result<Self> {
         let len = self.dim(axis)?;
-        let reversed = self.slice_axis(axis, Span { start: len - 1, len, step: -1 })?;
-        kernel!(mlx_contiguous(reversed.raw(), false))
+        self.slice_axis(axis, Span { start: len - 1, len, step: -1 })?.dense()
     }
 }

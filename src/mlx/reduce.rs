@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::array::narrow_all;
-use super::{Array, Device, cpu, device, formula, fused, tally};
+use super::{Array, cpu, device, formula, fused, quirks, tally};
 use crate::ir::{DType, Number, Shape, shape};
 use crate::sys::mlx::*;
 
@@ -59,7 +59,7 @@ impl Array {
             kernel!(function(x.raw(), raw.as_ptr(), raw.len(), keep_dims))
         };
         let sum = |x: &Self| {
-            if x.dtype() == DType::F32 && terms > LONG_SUM && Device::current().evaluates_on_cpu() {
+            if x.dtype() == DType::F32 && terms > LONG_SUM && quirks::SERIAL_SUMS.is_present() {
                 let wide = || apply(&x.cast(DType::F64)?, mlx_sum_axes)?.cast(DType::F32);
                 return tally::as_one_kernel(|| device::beneath(wide));
             }
@@ -105,12 +105,10 @@ impl Array {
             let nothing = || Self::full(self.shape(), self.dtype(), reduction.identity(self.dtype()));
             return if exclusive { nothing() } else { Ok(self.clone()) };
         }
-        // A GPU can launch too many blocks, which write past the result, unless the axis is outermost or
-        // innermost in memory.
-        let (before, after) = (&self.shape()[..axis as usize], &self.shape()[axis as usize + 1..]);
-        if Device::current() != Device::Cpu
-            && [before, after].iter().all(|dims| dims.iter().any(|&dim| dim > 1))
-        {
+        let is_long = |dims: &[i64]| dims.iter().any(|&dim| dim > 1);
+        let is_middle =
+            is_long(&self.shape()[..axis as usize]) && is_long(&self.shape()[axis as usize + 1..]);
+        if quirks::MIDDLE_AXIS_SCAN.needs_detour(is_middle) {
             let last = self.move_axis(axis.into(), -1)?.accumulate(reduction, -1, reverse, exclusive)?;
             return last.move_axis(-1, axis.into());
         }

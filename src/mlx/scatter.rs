@@ -2,16 +2,16 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Array, Device, Positions, Reduction};
+use super::{Array, Positions, Reduction, quirks};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 use crate::sys::mlx::*;
 
-/// CUDA's limit, which also keeps the index arrays as few as Metal can bind.
+/// See [`quirks::SCATTER_AXIS_LIMIT`].
 const MOST_AXES: usize = 10;
 
 fn can_scatter(dtype: DType) -> bool {
-    dtype.size() < 8 || Device::current() == Device::Cpu
+    dtype.size() < 8 || !quirks::NO_WIDE_SCATTER.is_present()
 }
 
 pub(super) fn combine(a: &Array, b: &Array, reduction: Reduction) -> Result<Array> {
@@ -40,7 +40,8 @@ impl Array {
             return Ok(self.clone());
         }
         // MLX gives the updates the axes of the positions and all of ours.
-        if positions.indices.is_empty() || positions.shape.len() + self.rank() > MOST_AXES {
+        let axes = positions.shape.len() + self.rank();
+        if positions.indices.is_empty() || quirks::SCATTER_AXIS_LIMIT.needs_detour(axes > MOST_AXES) {
             let rows = |x: &Self| x.reshape(&[-1, shape::element_count(rest)? as i64]);
             return rows(self)?
                 .scatter(&positions.listed()?, &rows(updates)?, reduction)?
@@ -51,10 +52,7 @@ impl Array {
         match reduction {
             Some(_) if dtype.is_half() => scatter_as(DType::F32),
             Some(_) if dtype == DType::Bool => scatter_as(DType::I32),
-            // Metal writes narrow elements through the 32-bit words that hold them, which a slice may misalign.
-            _ if dtype.size() < 4 && Device::current() != Device::Cpu => {
-                self.aligned()?.scatter_kernel(positions, updates, reduction)
-            }
+            _ if dtype.size() < 4 => self.with_aligned_loads()?.scatter_kernel(positions, updates, reduction),
             _ if can_scatter(dtype) => self.scatter_kernel(positions, updates, reduction),
             _ => self.scatter_by_gathering(positions, updates, reduction),
         }

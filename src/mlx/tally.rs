@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::Device;
+use super::quirks;
 
 /// A running total for the whole process.
 pub struct Counter(AtomicU64);
@@ -131,7 +131,7 @@ pub(super) fn evaluating<R>(work: impl FnOnce() -> R) -> R {
 
 /// Runs `call`, which builds one node on a GPU and a whole formula on the CPU.
 pub(super) fn expanding<R>(call: impl FnOnce() -> R) -> R {
-    let start = Device::current().evaluates_on_cpu().then(Instant::now);
+    let start = quirks::SPELLED_OUT_CALLS.is_present().then(Instant::now);
     let result = call();
     EXPANSION_NANOSECONDS.add(start.map_or(0, |start| start.elapsed().as_nanos() as usize));
     result

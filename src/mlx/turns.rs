@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
-use super::{Device, device, tally};
+use super::{Device, device, evaluate, tally};
 
 pub(super) type Job = Box<dyn FnOnce() + Send>;
 type Task = Coroutine<(), (), (), DefaultStack>;
@@ -78,9 +78,10 @@ pub fn turn_is_over() -> bool {
     UNFINISHED.load(Ordering::Relaxed) > 1 && TURN_BEGAN.get().is_some_and(|began| began.elapsed() > TURN)
 }
 
-/// Lets the other jobs have a turn. Call it with nothing in flight, so that no failure of ours can
-/// surface in theirs, and outside any trace.
+/// Lets the other jobs have a turn. Call it outside any trace.
 pub fn step_aside() -> Result<()> {
+    // Otherwise a failure of ours could surface in their work, and ours would go on unaware.
+    tally::evaluating(evaluate::synchronize)?;
     let yielder = YIELDER.get();
     // SAFETY: it is null or was set by the running task, on whose stack the yielder lives.
     let running = unsafe { yielder.as_ref() }.context("no job is running")?;

@@ -1,14 +1,16 @@
 //! `OrtEpFactory`: checks the host, names the hardware and makes one provider for each session.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
 use std::{ptr, slice};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ort_sys::*;
 
 use super::api::{API, api, c_text, check, ep_api, quietly, status, text};
 use super::ep::Ep;
-use super::{Logger, Provider};
+use super::{Hardware, Logger, Provider};
 use crate::sys::ep::*;
 
 /// Earlier hosts do not pass a fused `If` the values that it captures.
@@ -24,6 +26,40 @@ fn is_supported(version: &str) -> bool {
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= OLDEST_HOST
 }
 
+/// Checks that the provider can serve a host of this version.
+fn admit(version: &str) -> Result<()> {
+    let (major, minor) = OLDEST_HOST;
+    ensure!(
+        is_supported(version),
+        "the MLX provider needs ONNX Runtime {major}.{minor} or later, and this is {version}"
+    );
+    // One function table serves all hosts. It reads another copy's objects only if their layout is the same.
+    static FIRST_HOST: OnceLock<String> = OnceLock::new();
+    let first = FIRST_HOST.get_or_init(|| version.to_owned());
+    ensure!(
+        first == version,
+        "the MLX provider is already registered with ONNX Runtime {first} in this process, and cannot also \
+         serve ONNX Runtime {version}; have every library use one version, or use separate processes"
+    );
+    Ok(())
+}
+
+/// The host sees a pointer to the first field.
+#[repr(C)]
+struct Factory {
+    table: OrtEpFactory,
+    hardware: Hardware,
+    /// Describes our GPU, if the host did not discover it.
+    described_gpu: Cell<*mut OrtHardwareDevice>,
+}
+
+impl Drop for Factory {
+    fn drop(&mut self) {
+        // SAFETY: the device is ours or null, and the host has released what referred to it.
+        unsafe { (ep_api().ReleaseHardwareDevice)(self.described_gpu.get()) }
+    }
+}
+
 /// # Safety
 ///
 /// The arguments are those that the host passed to `CreateEpFactories`.
@@ -35,24 +71,19 @@ pub unsafe fn create_factory<P: Provider>(
 ) -> OrtStatusPtr {
     // SAFETY: the host passes its entry table. Every version of the API starts with `CreateStatus`.
     unsafe {
-        let version = text(((*base).GetVersionString)());
-        if !is_supported(&version) {
-            let (major, minor) = OLDEST_HOST;
-            let message = format!(
-                "the MLX provider needs ONNX Runtime {major}.{minor} or later, and this is {version}"
-            );
+        if let Err(error) = admit(&text(((*base).GetVersionString)())) {
             let create_status = (&raw const (*((*base).GetApi)(1)).CreateStatus).read();
-            return create_status(OrtErrorCode::ORT_FAIL, c_text(&message).as_ptr());
+            return create_status(OrtErrorCode::ORT_FAIL, c_text(&error.to_string()).as_ptr());
         }
         API.get_or_init(|| (*((*base).GetApi)(API_VERSION)).clone());
     }
     status(|| {
         capacity.checked_sub(1).context("the host left no room for a factory")?;
-        let factory = Box::new(OrtEpFactory {
+        let table = OrtEpFactory {
             ort_version_supported: API_VERSION,
             GetName: name::<P>,
             GetVendor: vendor,
-            GetSupportedDevices: supported_devices::<P>,
+            GetSupportedDevices: supported_devices,
             CreateEp: create_ep::<P>,
             ReleaseEp: release_ep::<P>,
             GetVendorId: vendor_id,
@@ -67,9 +98,10 @@ pub unsafe fn create_factory<P: Provider>(
             CreateExternalResourceImporterForDevice: None,
             GetNumCustomOpDomains: None,
             GetCustomOpDomains: None,
-        });
+        };
+        let factory = Box::new(Factory { table, hardware: P::hardware()?, described_gpu: Cell::default() });
         // SAFETY: both are the host's output arguments, with room for one.
-        unsafe { (*factories, *count) = (Box::into_raw(factory), 1) };
+        unsafe { (*factories, *count) = (Box::into_raw(factory).cast(), 1) };
         Ok(())
     })
 }
@@ -79,7 +111,7 @@ pub unsafe fn create_factory<P: Provider>(
 /// `factory` came from [`create_factory`] and is not used again.
 pub unsafe fn release_factory(factory: *mut OrtEpFactory) -> OrtStatusPtr {
     // SAFETY: as documented.
-    drop(unsafe { Box::from_raw(factory) });
+    drop(unsafe { Box::from_raw(factory.cast::<Factory>()) });
     OrtStatusPtr::default()
 }
 
@@ -91,8 +123,12 @@ extern "C" fn vendor(_: *const OrtEpFactory) -> *const c_char {
     c"ort-mlx".as_ptr()
 }
 
-extern "C" fn vendor_id(_: *const OrtEpFactory) -> u32 {
-    0
+unsafe extern "C" fn vendor_id(factory: *const OrtEpFactory) -> u32 {
+    // SAFETY: the host hands back the `Factory` that we made.
+    match unsafe { &*factory.cast::<Factory>() }.hardware.gpu {
+        Some(gpu) if gpu.is_ours => gpu.vendor_id,
+        _ => 0,
+    }
 }
 
 extern "C" fn version(_: *const OrtEpFactory) -> *const c_char {
@@ -159,16 +195,43 @@ impl Drop for Pairs {
     }
 }
 
-/// The GPU of this vendor, or the CPU if there is none or the host did not discover it.
-fn choose<D: Copy>(devices: &[(D, OrtHardwareDeviceType, u32)], gpu_vendor: Option<u32>) -> Option<D> {
-    use OrtHardwareDeviceType::*;
-    let gpu = devices
-        .iter()
-        .find(|&&(_, kind, vendor)| kind == OrtHardwareDeviceType_GPU && Some(vendor) == gpu_vendor);
-    gpu.or(devices.iter().find(|(_, kind, _)| *kind == OrtHardwareDeviceType_CPU)).map(|&(device, ..)| device)
+impl Factory {
+    /// The hardware that the provider runs on, among the `discovered` if it is there.
+    ///
+    /// The host misses GPUs, in containers for one. Offering the CPU in their place would draw the
+    /// sessions whose policy asks for a CPU, and lose those that ask for a GPU.
+    fn device(&self, discovered: &[*const OrtHardwareDevice]) -> Result<*const OrtHardwareDevice> {
+        use OrtHardwareDeviceType::*;
+        // SAFETY: the host keeps its devices alive.
+        let kind = |device| unsafe { (api().HardwareDevice_Type)(device) };
+        // SAFETY: as above.
+        let vendor_id = |device| unsafe { (api().HardwareDevice_VendorId)(device) };
+        let mut discovered = discovered.iter().copied();
+        let Some(gpu) = self.hardware.gpu else {
+            return discovered.find(|&one| kind(one) == OrtHardwareDeviceType_CPU).context("there is no CPU");
+        };
+        let is_our_gpu = |&one: &_| kind(one) == OrtHardwareDeviceType_GPU && vendor_id(one) == gpu.vendor_id;
+        if let Some(device) = discovered.find(is_our_gpu) {
+            return Ok(device);
+        }
+        if self.described_gpu.get().is_null() {
+            // SAFETY: the host copies the name, and writes a device that we release with the factory.
+            check(unsafe {
+                (ep_api().CreateHardwareDevice)(
+                    OrtHardwareDeviceType_GPU,
+                    gpu.vendor_id,
+                    0,
+                    gpu.vendor.as_ptr(),
+                    ptr::null(),
+                    self.described_gpu.as_ptr(),
+                )
+            })?;
+        }
+        Ok(self.described_gpu.get())
+    }
 }
 
-unsafe extern "C" fn supported_devices<P: Provider>(
+unsafe extern "C" fn supported_devices(
     factory: *mut OrtEpFactory,
     devices: *const *const OrtHardwareDevice,
     device_count: usize,
@@ -177,19 +240,14 @@ unsafe extern "C" fn supported_devices<P: Provider>(
     chosen_count: *mut usize,
 ) -> OrtStatusPtr {
     status(|| {
-        let hardware = P::hardware()?;
-        // SAFETY: the host passes `device_count` live devices, and room for `capacity` results.
+        capacity.checked_sub(1).context("the host left no room for a device")?;
+        // SAFETY: the host hands back our `Factory`, with `device_count` live devices and room for one result.
         unsafe {
-            *chosen_count = 0;
-            let describe = |&device| {
-                (device, (api().HardwareDevice_Type)(device), (api().HardwareDevice_VendorId)(device))
-            };
-            let devices: Vec<_> = slice::from_raw_parts(devices, device_count).iter().map(describe).collect();
-            if let Some(device) = choose(&devices, hardware.gpu_vendor).filter(|_| capacity > 0) {
-                let metadata = Pairs::new(&hardware.metadata);
-                check((ep_api().CreateEpDevice)(factory, device, metadata.0, ptr::null(), chosen))?;
-                *chosen_count = 1;
-            }
+            let ours = &*factory.cast::<Factory>();
+            let device = ours.device(slice::from_raw_parts(devices, device_count))?;
+            let metadata = Pairs::new(&ours.hardware.metadata);
+            check((ep_api().CreateEpDevice)(factory, device, metadata.0, ptr::null(), chosen))?;
+            *chosen_count = 1;
         }
         Ok(())
     })
@@ -223,8 +281,6 @@ unsafe extern "C" fn release_ep<P: Provider>(_: *mut OrtEpFactory, ep: *mut OrtE
 
 #[cfg(test)]
 mod tests {
-    use OrtHardwareDeviceType::*;
-
     use super::*;
 
     #[test]
@@ -232,19 +288,6 @@ mod tests {
         assert_eq!(
             ["1.9.0", "1.26.1", "1.27.0", "1.100.0", "2.0.0"].map(is_supported),
             [false, false, true, true, true]
-        );
-    }
-
-    #[test]
-    fn the_gpu_is_reported_only_if_it_is_the_one_in_use() {
-        let devices = [
-            ("other", OrtHardwareDeviceType_GPU, 1),
-            ("cpu", OrtHardwareDeviceType_CPU, 2),
-            ("gpu", OrtHardwareDeviceType_GPU, 2),
-        ];
-        assert_eq!(
-            [Some(2), Some(3), None].map(|vendor| choose(&devices, vendor).unwrap()),
-            ["gpu", "cpu", "cpu"]
         );
     }
 }

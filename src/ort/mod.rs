@@ -27,10 +27,18 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    /// The vendor's PCI number.
+    pub vendor_id: u32,
+    pub vendor: &'static std::ffi::CStr,
+    /// Whether the provider gives that vendor as its own.
+    pub is_ours: bool,
+}
+
 /// What the provider runs on.
 pub struct Hardware {
-    /// The PCI vendor of the GPU, if it uses one.
-    pub gpu_vendor: Option<u32>,
+    pub gpu: Option<Gpu>,
     pub metadata: Vec<(&'static str, String)>,
 }
 

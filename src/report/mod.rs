@@ -101,7 +101,7 @@ pub struct MemoryStats {
 
 impl MemoryStats {
     pub fn now() -> Result<Self> {
-        mlx::backend()?;
+        mlx::ensure_started()?;
         let budgets = [Limit::Wired, Limit::Cache, Limit::Memory].map(budget::in_force);
         Ok(Self {
             active_bytes: memory::active_bytes()? as u64,

@@ -49,7 +49,7 @@ impl<'a> Delivery<'a> {
         // A result may be a view of an input whose buffer the caller also bound to an output.
         let targets = deliveries.iter().map(|delivery| delivery.target).collect_vec();
         let rescue = |array: &mut Array, own: Option<usize>| {
-            let source = array.memory()?;
+            let Some(source) = array.memory()? else { return Ok(()) };
             let is_in_place = own.is_some_and(|own| ptr::eq(source, targets[own]));
             let is_threatened =
                 |(index, target): (usize, &Memory)| Some(index) != own && overlap(source, target);

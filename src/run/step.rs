@@ -156,7 +156,7 @@ impl Step {
     /// Builds the step and stores its results. Errors and panics come back naming the node.
     pub fn build(&self, plan: &StepPlan, slots: &mut [Slot], bodies: &dyn RunBody) -> Result<()> {
         let build = || {
-            let on_host = plan.on_host.then(|| self.on_host(plan, slots, bodies)).flatten();
+            let on_host = if plan.on_host { self.on_host(plan, slots, bodies)? } else { None };
             let results = match on_host {
                 Some(tensor) => vec![tensor.into()],
                 None => (self.lowering.build)(&self.frame(slots, bodies, |need| need)?)?,
@@ -198,7 +198,7 @@ impl Step {
         Ok(Frame { entries, bodies })
     }
 
-    fn on_host(&self, plan: &StepPlan, slots: &[Slot], bodies: &dyn RunBody) -> Option<Tensor> {
+    fn on_host(&self, plan: &StepPlan, slots: &[Slot], bodies: &dyn RunBody) -> Result<Option<Tensor>> {
         let is_at_hand = |fetch: &Fetch| {
             let small = |datum: &Datum| datum.on_host().is_some_and(|tensor| tensor.size() <= Tensor::SMALL);
             let spares_read_back = |datum: &Datum| {
@@ -211,9 +211,11 @@ impl Step {
                 && fetch.datum(slots).is_ok_and(|datum| small(&datum) || spares_read_back(&datum))
         };
         if !self.operands.iter().flatten().all(|(fetch, need)| *need != Need::Array || is_at_hand(fetch)) {
-            return None;
+            return Ok(None);
         }
-        let frame = self.frame(slots, bodies, |need| if need == Need::Array { Need::Tensor } else { need });
-        self.lowering.host.as_ref()?(&frame.ok()?)
+        // An operand may be read back here, and a failure of the device shows only once.
+        let frame =
+            self.frame(slots, bodies, |need| if need == Need::Array { Need::Tensor } else { need })?;
+        Ok(self.lowering.host.as_ref().and_then(|host| host(&frame)))
     }
 }

@@ -41,7 +41,12 @@ impl Weights {
     /// `None` if the source is not constant.
     pub(super) fn get(&mut self, source: &Source) -> Result<Option<Datum>> {
         let Some(key) = Key::of(source) else { return Ok(None) };
-        let datum = self.find_or_load(source)?;
+        let mut datum = self.find_or_load(source)?;
+        if let Some(array) = datum.on_device()
+            && datum.on_host().is_none()
+        {
+            datum = array.resident()?.into();
+        }
         self.loaded.insert(key, (source.clone(), datum.clone()));
         Ok(Some(datum))
     }

@@ -8,8 +8,8 @@
 use std::ffi::{c_char, c_void};
 
 use ort_sys::{
-    OrtAllocator, OrtEpDevice, OrtGraph, OrtHardwareDevice, OrtKernelContext, OrtKeyValuePairs, OrtLogger,
-    OrtMemoryInfo, OrtNode, OrtSessionOptions, OrtStatusPtr,
+    OrtAllocator, OrtEpDevice, OrtGraph, OrtHardwareDevice, OrtHardwareDeviceType, OrtKernelContext,
+    OrtKeyValuePairs, OrtLogger, OrtMemoryInfo, OrtNode, OrtSessionOptions, OrtStatusPtr,
 };
 
 pub const API_VERSION: u32 = 24;
@@ -110,5 +110,22 @@ plugin_structs! {
         EpGraphSupportInfo_AddNodesToFuse: unsafe extern "C" fn(
             *mut OrtEpGraphSupportInfo, *const *const OrtNode, usize, *const OrtNodeFusionOptions
         ) -> OrtStatusPtr,
+        EpGraphSupportInfo_AddSingleNode: Unused,
+        NodeComputeContext_NodeName: Unused,
+        EpDevice_AddAllocatorInfo: Unused,
+        MemoryInfo_GetMemoryDevice: Unused,
+        Value_GetMemoryDevice: Unused,
+        MemoryDevice_AreEqual: Unused,
+        MemoryDevice_GetDeviceType: Unused,
+        MemoryDevice_GetMemoryType: Unused,
+        MemoryDevice_GetVendorId: Unused,
+        MemoryDevice_GetDeviceId: Unused,
+        SyncStream_GetImpl: Unused,
+        SyncStream_GetSyncId: Unused,
+        GetSyncIdForLastWaitOnSyncStream: Unused,
+        CreateHardwareDevice: unsafe extern "C" fn(
+            OrtHardwareDeviceType, u32, u32, *const c_char, *const OrtKeyValuePairs, *mut *mut OrtHardwareDevice
+        ) -> OrtStatusPtr,
+        ReleaseHardwareDevice: unsafe extern "C" fn(*mut OrtHardwareDevice),
     }
 }

@@ -6,9 +6,14 @@ import resource
 import signal
 import sys
 
+from harness import BACKEND
+
 MEMORY_CAP = 2 << 30
 # Processor time is what is capped, so that a busy machine fails nothing. A deadlock takes none.
 REFERENCE_SECONDS, OUR_SECONDS, DEADLOCK_SECONDS = 1, 20, 300
+if BACKEND != "cpu":
+    # The host compiles a GPU's kernels, and on CUDA a thread of MLX's spins while the reference runs.
+    REFERENCE_SECONDS, OUR_SECONDS = 5, 200
 NO_REFERENCE = "the CPU provider gives no answer"
 
 _in_our_turn = None
@@ -24,7 +29,8 @@ def _serve(pipe, in_our_turn):
     global _in_our_turn
     _in_our_turn = in_our_turn
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux":
+    # A GPU's driver maps far more than it uses.
+    if sys.platform == "linux" and BACKEND == "cpu":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     while True:
         function, arguments = pipe.recv()

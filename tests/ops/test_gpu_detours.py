@@ -1,24 +1,31 @@
 """Cases that MLX's Metal or CUDA kernels get wrong, and that the provider therefore builds another way.
 
-A CPU cannot show those faults. Under `cpu_as_gpu`, these check each detour's answer and that it is taken.
+A CPU cannot show those faults. Under `cpu_as_gpu`, these check each detour's answer and that it is taken:
+by the quirk's name in the trace, and where it costs a kernel, by their count.
 """
+
+import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness import (
+    BACKEND,
     UNOPTIMIZED,
     assert_gives,
     check_op,
     counting,
-    cpu_session,
+    f32,
     i64,
     mlx_session,
     node_model,
     parse,
     rand,
+    reference_outputs,
 )
-from llm.support import MS, pack, random_codes
+from llm.support import MS, pack, random_codes, tables
 
 MOST_ROWS, MOST_BLOCKS = 32768, 65535
 
@@ -28,7 +35,7 @@ def kernels(device, model, feed):
     session = mlx_session(model, device, UNOPTIMIZED)
     with counting() as work:
         session.run(None, feed)
-    assert_gives(session, feed, cpu_session(model).run(None, feed))
+    assert_gives(session, feed, reference_outputs(model, feed))
     return None if device == "cpu" else work["kernels"]
 
 
@@ -106,8 +113,8 @@ def test_very_many_tokens_go_to_their_experts_in_batches(device):
 def test_a_fourier_transform_copies_a_slice(device):
     def cost(part):
         graph = f"g (float[N] x) => (y) {{ part = {part}\n pairs = Reshape(part, dims)\n y = DFT(pairs) }}"
-        model = parse(graph, start=i64([1]), end=i64([17]), dims=i64([1, 8, 2]))
-        return kernels(device, model, {"x": rand(17 if "Slice" in part else 16)})
+        model = parse(graph, start=i64([1]), end=i64([513]), dims=i64([1, 256, 2]))
+        return kernels(device, model, {"x": rand(513 if "Slice" in part else 512) / 16})
 
     whole, sliced = cost("Identity(x)"), cost("Slice(x, start, end)")
     assert device == "cpu" or sliced == whole + 1
@@ -132,6 +139,8 @@ def test_a_very_wide_transpose_is_copied_once(device, last):
     ],
 )
 def test_channels_are_padded_exactly_where_metal_would_pad_them(device, x, weights, pads):
+    if device == "gpu" and BACKEND == "cuda":
+        pads = 0
     model, feed = node_model("Conv", [rand(*x), rand(*weights) / 16], constant=[1])
     # The convolution, and the copy that gives its result channels first.
     assert kernels(device, model, feed) in (None, 2 + pads)
@@ -141,3 +150,171 @@ def test_a_dot_product_copies_a_slice(device):
     graph = "g (float[9] x, float[8] w) => (float y) { part = Slice(x, start, end)\n y = MatMul(part, w) }"
     feed = {"x": rand(9), "w": rand(8)}
     assert kernels(device, parse(graph, start=i64([1]), end=i64([9])), feed) in (None, 2)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "y = ScatterElements(x, places, view)",
+        "y = MatMul(view, w)",
+        "y = LayerNormalization(x, view)",
+    ],
+    ids=["scatter", "matrix times vector", "gain"],
+)
+def test_a_reversed_view_is_copied_before_any_kernel_reads_it(device, reader):
+    def cost(first, last, step):
+        graph = f"g (float[5] x, float[5] u) => (y) {{ view = Slice(u, first, last, axis, step)\n {reader} }}"
+        bounds = {"first": i64([first]), "last": i64([last]), "step": i64([step]), "axis": i64([0])}
+        model = parse(graph, places=i64([0, 2, 4, 1, 3]), w=rand(5, 3), **bounds)
+        return kernels(device, model, {"x": rand(5), "u": rand(5, seed=1)})
+
+    forwards = cost(0, 9, 1)
+    backwards = cost(-1, -9, -1)
+    assert device == "cpu" or backwards == forwards + 1
+
+
+@pytest.mark.parametrize(("length", "rows", "pads"), [(22, 1, 1), (22, 11, 0), (31, 9, 1), (129, 1, 0)])
+@pytest.mark.parametrize("inverse", [0, 1])
+def test_short_complex_transforms_fill_their_groups_of_rows(device, length, rows, pads, inverse):
+    if device == "gpu" and BACKEND == "cuda":
+        pads = 0
+
+    def cost(count):
+        return kernels(device, *node_model("DFT", [rand(count, length, 2) / 16], inverse=inverse))
+
+    in_whole_groups = cost(2 * max(256 // length, 1))
+    assert cost(rows) in (None, (in_whole_groups or 0) + pads)
+
+
+def sliced(reader, size, dtype="float", **constants):
+    """A model in which `part` is a slice that starts at the second element."""
+    graph = f"g ({dtype}[{size + 1}] x) => (y) {{ part = Slice(x, start, end)\n {reader} }}"
+    model = parse(graph, start=i64([1]), end=i64([size + 1]), **constants)
+    return model, {"x": rand(size + 1, dtype=np.float32 if dtype == "float" else np.dtype(dtype))}
+
+
+def rotary():
+    inputs = [rand(2, 2, 3, 8), *tables(20, 4), i64([[4, 5, 6]] * 2)]
+    return node_model("RotaryEmbedding", inputs, constant=[1, 2], opset=23)
+
+
+def quantized_experts(width):
+    def layer(outputs):
+        return [pack(random_codes(4, 3, outputs, width), 4), rand(3, outputs, width // 32) / 40, None]
+
+    inputs = [rand(64, width), rand(64, 3), *layer(2 * width), *layer(width)]
+    node = {"k": 2, "block_size": 32, "activation_type": "swiglu", "swiglu_fusion": 1}
+    return node_model("QMoE", inputs, constant=[2, 3, 5, 6], domain=MS, **node)
+
+
+def float_experts(count):
+    inputs = [rand(2100, 4), rand(2100, count), rand(count, 4, 4), None, rand(count, 4, 4, seed=1), None]
+    return node_model("MoE", inputs, domain=MS, k=2, activation_type="relu")
+
+
+def quantized_product(block):
+    inputs = [rand(40, 128), pack(random_codes(4, 64, 128 // block, block), 4), rand(64, 128 // block) / 64]
+    return node_model("MatMulNBits", inputs, constant=[1, 2], domain=MS, K=128, N=64, block_size=block)
+
+
+def attention_step(keys):
+    inputs = [rand(1, 2, length, 64, dtype=np.float16, seed=n) for n, length in enumerate([1, keys, keys])]
+    return node_model("Attention", inputs, opset=23)
+
+
+def sum_of(count):
+    names = [f"x{n}" for n in range(count)]
+    inputs = ", ".join(f"float[3] {name}" for name in names)
+    model = parse(f"g ({inputs}) => (y) {{ y = Sum({', '.join(names)}) }}")
+    return model, {name: rand(3, seed=name) for name in names}
+
+
+def scatter_with_axes(rank):
+    data = rand(*[2] * rank)
+    return node_model("ScatterElements", [data, np.zeros(data.shape, np.int64), data], reduction="add")
+
+
+def integer_conv(groups):
+    inputs = [rand(1, 4, 6, 6, dtype=np.uint8), rand(4, 4 // groups, 3, 3, dtype=np.uint8)]
+    return node_model("ConvInteger", inputs, group=groups)
+
+
+def scaled_by(factor):
+    return parse("g (float[3] x) => (y) { y = Mul(x, factor) }", factor=f32(factor)), {"x": rand(3)}
+
+
+def convolved(channels, **node):
+    return node_model("Conv", [rand(1, channels, 18, 18), rand(32, channels, 3, 3) / 16], **node)
+
+
+def reversed_by(step):
+    inputs = [rand(5), i64([2]), i64([9 * step]), i64([0]), i64([step])]
+    return node_model("Slice", inputs, constant=[1, 2, 3, 4])
+
+
+def gemm(columns):
+    return node_model("Gemm", [rand(5, 4), rand(4, columns), rand(5, columns)])
+
+
+def sorted_rows(rows):
+    return node_model("TopK", [rand(rows, 3), i64([2])], constant=[1], outputs=2)
+
+
+def transposed(rows):
+    return node_model("Transpose", [rand(rows, 2, dtype=np.uint8)])
+
+
+def scanned(axis):
+    return node_model("CumSum", [rand(2, 4, 3), i64(axis)], constant=[1])
+
+
+def narrow_scatter(dtype):
+    return sliced("y = ScatterElements(part, places, part)", 2, dtype, places=i64([1, 0]))
+
+
+BOTH = ["metal", "cuda"]
+# For each quirk: the GPUs that have it, a model's maker, an argument that needs the detour, and one that does not.
+DETOURS = {
+    "unsigned_strides": (BOTH, reversed_by, -1, 1),
+    "partial_fft_group": (["metal"], lambda rows: node_model("DFT", [rand(rows, 22, 2)]), 1, 11),
+    "rope_offset_overrun": (BOTH, lambda _: rotary(), 0, None),
+    "rope_keeps_strides": (["cuda"], lambda _: rotary(), 0, None),
+    "middle_axis_scan": (BOTH, scanned, 1, 2),
+    "printed_constants": (BOTH, scaled_by, 21, 2),
+    "fused_buffer_limit": (BOTH, sum_of, 40, 4),
+    "freed_conv_padding": (["metal"], convolved, 24, 16),
+    "symmetric_conv_padding": (BOTH, lambda after: convolved(16, pads=[1, 1, after, after]), 0, 1),
+    "inexact_depthwise_conv": (["cuda"], integer_conv, 4, 1),
+    "sorted_expert_tiles": (["metal"], quantized_experts, 96, 64),
+    "sorted_expert_count": (["cuda"], float_experts, 1025, 1024),
+    "row_limit": (BOTH, sorted_rows, MOST_ROWS + 1, MOST_ROWS),
+    "transpose_width_limit": (BOTH, transposed, 32 * MOST_BLOCKS + 1, 32 * MOST_BLOCKS),
+    "scatter_axis_limit": (BOTH, scatter_with_axes, 6, 5),
+    "aligned_loads": (BOTH, narrow_scatter, "uint8", "float"),
+    "addmm_column_stride": (BOTH, gemm, 1, 3),
+    "attention_cache_window": (["cuda"], attention_step, 256, 255),
+    "quantized_group_limit": (["cuda"], quantized_product, 128, 64),
+}
+
+
+@pytest.mark.parametrize("gpu", BOTH)
+@pytest.mark.parametrize("quirk", DETOURS)
+def test_a_detour_is_taken_on_its_gpus_and_for_its_operands_alone(quirk, gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("ORT_MLX_TEST_IMITATE", gpu)
+    gpus, make, exposed, safe = DETOURS[quirk]
+
+    def detours(argument):
+        model, feed = make(argument)
+        path = tmp_path / f"{argument}.json"
+        session = mlx_session(model, "cpu_as_gpu", UNOPTIMIZED, trace=str(path))
+        assert_gives(session, feed, reference_outputs(model, feed))
+        return {event["args"]["quirk"] for event in json.loads(path.read_text()) if event["name"] == "detour"}
+
+    assert (quirk in detours(exposed)) == (gpu in gpus)
+    assert safe is None or quirk not in detours(safe)
+
+
+def test_every_detour_has_a_case():
+    sources = (path.read_text() for path in (Path(__file__).parents[2] / "src").rglob("*.rs"))
+    named = {name.lower() for text in sources for name in re.findall(r"quirks::(\w+)\s*\.needs_detour", text)}
+    assert named == DETOURS.keys()

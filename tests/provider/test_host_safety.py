@@ -95,7 +95,7 @@ def test_sessions_on_short_lived_threads_leak_neither_threads_nor_memory():
         def sessions(count):
             for _ in range(count // 8):
                 with ThreadPoolExecutor(8) as pool:
-                    list(pool.map(lambda n: check(LAYER, DEVICES[n % 2], FEED) and None, range(8)))
+                    list(pool.map(lambda n: check(LAYER, DEVICES[n % len(DEVICES)], FEED) and None, range(8)))
             time.sleep(0.2)
             return np.array([len(os.listdir("/proc/self/task")), resident_bytes()])
         warm = sessions(80)

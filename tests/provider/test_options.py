@@ -42,6 +42,13 @@ def test_a_bad_option_fails_the_session_and_says_what_is_valid(config, options, 
         open_session(MODEL, config, **options)
 
 
+def test_saving_a_compiled_model_is_refused_by_the_options_name(tmp_path):
+    config = {"ep.context_enable": "1", "ep.context_file_path": str(tmp_path / "compiled.onnx")}
+    with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*ep\.context_enable.*no compiled model"):
+        open_session(MODEL, config)
+    assert placement(open_session(MODEL, {"ep.context_enable": "0"})) == (1, [])
+
+
 @pytest.mark.skipif(BACKEND != "cpu", reason="this machine has a GPU")
 def test_asking_for_a_missing_gpu_is_an_error():
     with pytest.raises(Exception, match="MLX has no GPU"):

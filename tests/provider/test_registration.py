@@ -3,9 +3,10 @@ import subprocess
 from pathlib import Path
 
 import onnxruntime as ort
+import pytest
 
 import ort_mlx
-from harness import BACKEND, MLX, in_new_process, parse, placement, rand
+from harness import BACKEND, MLX, check, cpu_session, in_new_process, parse, placement, rand
 
 RELU = 'parse("g (float[N] x) => (float[N] y) { y = Relu(x) }")'
 
@@ -83,3 +84,69 @@ def test_a_c_program_reads_memory_statistics_through_the_header(tmp_path):
     command = ["cc", "-Wall", "-Werror", "-I", include, "stats.c", library, f"-Wl,-rpath,{library.parent}"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "a.out"], text=True) == f"{MLX} 0 0 kernels"
+
+
+@pytest.mark.parametrize("policy", ["PREFER_GPU", "MAX_PERFORMANCE", "PREFER_CPU", "DEFAULT"])
+def test_a_gpu_build_is_chosen_by_the_gpu_policies_alone(policy):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.set_provider_selection_policy(getattr(ort.OrtExecutionProviderDevicePolicy, policy))
+    model = parse("g (float[N] x) => (float[N] y) { y = Relu(x) }").SerializeToString()
+    session = ort.InferenceSession(model, options, enable_fallback=False)
+    # ONNX Runtime puts any other provider of the CPU before its own; docs/options.md says so.
+    is_chosen = BACKEND == "cpu" or policy in ("PREFER_GPU", "MAX_PERFORMANCE")
+    assert placement(session) == ((1, []) if is_chosen else (0, ["Relu"]))
+
+
+def test_a_session_that_names_the_cpu_provider_stays_there():
+    model = parse("g (float[N] x) => (float[N] y) { y = Relu(x) }")
+    session = cpu_session(model, {"session.record_ep_graph_assignment_info": "1"})
+    assert placement(session) == (0, ["Relu"])
+
+
+def test_a_second_version_of_onnx_runtime_is_refused_by_name():
+    """The second host is the first one's functions under another version."""
+    (path,) = (Path(ort.__file__).parent / "capi").glob("libonnxruntime.*.*")
+    runtime = ctypes.CDLL(str(path))
+    runtime.OrtGetApiBase.restype = ctypes.POINTER(ctypes.c_void_p)
+    get_api = runtime.OrtGetApiBase()[0]
+    version = ctypes.create_string_buffer(b"1.99.0")
+    get_version = ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: ctypes.addressof(version))
+    host = (ctypes.c_void_p * 2)(get_api, ctypes.cast(get_version, ctypes.c_void_p))
+
+    create = ctypes.CDLL(ort_mlx.get_library_path()).CreateEpFactories
+    create.restype = ctypes.c_void_p
+    factory = ctypes.c_void_p()
+    count = ctypes.c_size_t()
+    status = create(b"second", host, None, ctypes.byref(factory), ctypes.c_size_t(1), ctypes.byref(count))
+    assert status and not factory
+
+    table = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_uint32)(get_api)(1)
+    message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(table[2])(status).decode()
+    assert f"ONNX Runtime {ort.__version__} in this process" in message and "ONNX Runtime 1.99.0" in message
+    check(parse("g (float[N] x) => (float[N] y) { y = Relu(x) }"), "cpu", {"x": rand(3)})
+
+
+@pytest.mark.skipif(BACKEND != "cuda", reason="only CUDA's GPUs can be hidden")
+def test_a_gpu_build_without_a_gpu_names_the_cause_and_spares_other_sessions():
+    code = f"""
+        for device in ("auto", "gpu", "cpu"):
+            with pytest.raises(Exception, match="needs a GPU for cuda.*no CUDA-capable device"):
+                open_session({RELU}, device=device)
+        options = ort.SessionOptions()
+        options.set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_CPU)
+        ort.InferenceSession({RELU}.SerializeToString(), options, enable_fallback=False)
+    """
+    in_new_process(code, {"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.mark.skipif(BACKEND != "cuda", reason="only CUDA's kernels are kept on disk")
+def test_compiled_kernels_are_kept_in_the_users_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("MLX_PTX_CACHE_DIR", raising=False)
+    code = """
+        import ctypes
+        assert not ctypes.CDLL(None).getenv(b"MLX_PTX_CACHE_DIR")
+        check_op("gpu", "Gelu", [rand(5)])
+    """
+    in_new_process(code, {"XDG_CACHE_HOME": str(tmp_path)})
+    assert len(list(tmp_path.glob("ort-mlx/cuda-kernels/mlx-0.32.2-sm_*/*.ptx"))) > 1

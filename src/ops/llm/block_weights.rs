@@ -57,7 +57,7 @@ pub fn pad_to_multiple(x: &Array, unit: i64) -> Result<Array> {
 
 /// One value for each block as one for each of MLX's groups, or for each half, on a new first axis.
 fn by_group(values: &Array, size: i64) -> Result<Array> {
-    let unit = Quantized::largest_group(values.dtype()).min(1 << size.trailing_zeros());
+    let unit = Quantized::group_size(size, values.dtype());
     let repeated =
         values.unsqueeze(-1)?.broadcast_to(&[values.shape(), &[size / unit]].concat())?.flatten_from(-2)?;
     if unit >= LEAST_GROUP {

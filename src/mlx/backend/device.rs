@@ -2,25 +2,23 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 
-use super::error::check;
-use super::{Array, eval, on_owner};
-use crate::ir::DType;
+use crate::mlx::error::check;
 use crate::sys::mlx::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Device {
     Gpu,
     Cpu,
-    /// Builds the graph that Metal gets and refuses what Metal refuses, but evaluates on the CPU.
-    CpuAsGpu,
+    /// Builds the graph that this GPU gets and refuses what it refuses, but evaluates on the CPU.
+    CpuAs(Backend),
 }
 
-/// The best that this MLX library can do on this machine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One of MLX's builds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
     Metal,
     Cuda,
@@ -33,21 +31,17 @@ thread_local! {
 }
 
 impl Device {
-    pub fn supports(self, dtype: DType) -> bool {
-        self == Self::Cpu || dtype != DType::F64
-    }
-
-    pub(super) fn current() -> Self {
+    pub(in crate::mlx) fn current() -> Self {
         CURRENT.get().expect("MLX was called off its thread").0
     }
 
-    /// Whether MLX's CPU kernels do the work.
-    pub(super) fn evaluates_on_cpu(self) -> bool {
-        self != Self::Gpu
-    }
-
-    pub(super) fn is_cuda(self) -> bool {
-        self == Self::Gpu && backend().is_ok_and(|backend| backend == Backend::Cuda)
+    /// The back end whose rules the graph follows.
+    pub(super) fn builds_for(self) -> Backend {
+        match self {
+            Self::Gpu => library_backend(),
+            Self::Cpu => Backend::Cpu,
+            Self::CpuAs(backend) => backend,
+        }
     }
 }
 
@@ -56,7 +50,7 @@ impl fmt::Display for Device {
         f.write_str(match self {
             Self::Gpu => "gpu",
             Self::Cpu => "cpu",
-            Self::CpuAsGpu => "cpu_as_gpu",
+            Self::CpuAs(_) => "cpu_as_gpu",
         })
     }
 }
@@ -71,27 +65,25 @@ impl fmt::Display for Backend {
     }
 }
 
-/// The first call starts MLX. Later ones never wait for its thread.
-pub fn backend() -> Result<Backend> {
-    static KNOWN: OnceLock<Backend> = OnceLock::new();
-    if let Some(&backend) = KNOWN.get() {
-        super::ensure_usable()?;
-        return Ok(backend);
-    }
-    let found = on_owner(Device::Cpu, || {
-        let (mut gpus, mut metal) = (0, false);
-        call!(mlx_device_count(&mut gpus, MLX_GPU))?;
-        call!(mlx_metal_is_available(&mut metal))?;
-        Ok(match (gpus, metal) {
-            (0, _) => Backend::Cpu,
-            (_, true) => Backend::Metal,
-            (_, false) => Backend::Cuda,
-        })
-    })?;
-    Ok(*KNOWN.get_or_init(|| found))
+/// What the MLX library was built for, whether or not this machine has such a GPU.
+pub(super) fn library_backend() -> Backend {
+    static BACKEND: LazyLock<Backend> = LazyLock::new(|| {
+        let is_built_for = |ask: unsafe extern "C" fn(*mut bool) -> i32| {
+            let mut answer = false;
+            call!(ask(&mut answer)).is_ok() && answer
+        };
+        if is_built_for(mlx_metal_is_available) {
+            Backend::Metal
+        } else if is_built_for(mlx_cuda_is_available) {
+            Backend::Cuda
+        } else {
+            Backend::Cpu
+        }
+    });
+    *BACKEND
 }
 
-pub(super) fn stream() -> Result<mlx_stream> {
+pub(in crate::mlx) fn stream() -> Result<mlx_stream> {
     Ok(CURRENT.get().context("MLX was called off its thread")?.1)
 }
 
@@ -118,7 +110,7 @@ fn select(device: Device) -> Result<mlx_stream> {
     })
 }
 
-pub(super) fn with<R>(device: Device, work: impl FnOnce() -> Result<R>) -> Result<R> {
+pub(in crate::mlx) fn with<R>(device: Device, work: impl FnOnce() -> Result<R>) -> Result<R> {
     struct Restore(Option<(Device, mlx_stream)>);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -133,16 +125,7 @@ pub(super) fn with<R>(device: Device, work: impl FnOnce() -> Result<R>) -> Resul
 }
 
 /// Builds beneath the counted graph, as the plain CPU would: for making up a CPU kernel's weakness.
-pub(super) fn beneath<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
-    ensure!(Device::current().evaluates_on_cpu(), "a CPU substitution was tried on the GPU");
-    super::tally::uncounted(|| with(Device::Cpu, work))
-}
-
-/// Makes MLX create its globals.
-pub(super) fn warm_up() -> Result<()> {
-    let gpu = (backend()? != Backend::Cpu).then_some(Device::Gpu);
-    for device in gpu.into_iter().chain([Device::Cpu]) {
-        with(device, || eval(&[&Array::scalar(DType::F32, 1)?.neg()?]))?;
-    }
-    Ok(())
+pub(in crate::mlx) fn beneath<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    ensure!(Device::current() != Device::Gpu, "a CPU substitution was tried on the GPU");
+    crate::mlx::tally::uncounted(|| with(Device::Cpu, work))
 }

@@ -1,0 +1,8 @@
+//! What differs between MLX's back ends. Code elsewhere asks about a quirk, never about a device.
+
+pub(super) mod attention;
+pub(super) mod cuda;
+pub(super) mod device;
+pub(super) mod imitation;
+pub(super) mod quirks;
+pub(super) mod startup;
