@@ -26,6 +26,8 @@ BACKEND = next(device for device in ort.get_ep_devices() if device.ep_name == ML
 AVAILABLE_DEVICES = ["cpu", "cpu_as_gpu"] + (["gpu"] if BACKEND != "cpu" else [])
 DEVICES = os.environ.get("ORT_MLX_TEST_DEVICES", "").replace(",", " ").split() or AVAILABLE_DEVICES
 
+METAL_PAGE = 16 << 10
+
 FLOATS = [np.float16, np.float32, np.float64]
 INTS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 # As a session's `config`, keeps ONNX Runtime from rewriting the graph first.
@@ -216,6 +218,14 @@ def counting():
     before, moved = ort_mlx.counters(), {}
     yield moved
     moved.update({name: total - before[name] for name, total in ort_mlx.counters().items()})
+
+
+def counted_when_borrowed(*arrays):
+    """What MLX's memory counters gain while it borrows these: on Metal, the whole pages around them."""
+    if BACKEND != "metal":
+        return 0
+    spans = (array.ctypes.data % METAL_PAGE + array.nbytes for array in arrays)
+    return sum(span + -span % METAL_PAGE for span in spans)
 
 
 def in_new_process(code, env=None, timeout=300):

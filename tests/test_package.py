@@ -1,5 +1,6 @@
 """The built wheel in a new environment, away from the checkout, beside another version of MLX."""
 
+import re
 import subprocess
 import sys
 import venv
@@ -55,3 +56,12 @@ def test_the_command_is_installed_with_all_that_it_needs(python):
     for arguments in (["explain", model, "--plot", plot], ["check", model], ["bench", model, "--runs", "3"]):
         subprocess.run([python.with_name("ort-mlx"), *arguments], check=True, cwd=python.parent)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux wheels name a glibc")
+def test_the_tag_names_the_glibc_that_the_libraries_need(python):
+    (wheel,) = (Path(__file__).parent.parent / "dist").glob("*.whl")
+    libraries = python.parents[1].glob("lib/*/site-packages/ort_mlx/lib/**/*.so*")
+    needs = subprocess.check_output(["objdump", "--private-headers", *libraries], text=True)
+    newest = max(int(minor) for minor in re.findall(r"0x\w+ 0x\w+ \d+ GLIBC_2\.(\d+)", needs))
+    assert f"-manylinux_2_{max(newest, 35)}_" in wheel.name

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ort_mlx
-from harness import assert_close, counting, cpu_session, mlx_session
+from harness import assert_close, counted_when_borrowed, counting, cpu_session, mlx_session
 from llm.decoding import HEAD_SIZE, KEY_HEADS, VOCABULARY, Decoding, small_decoder
 
 ROW_BYTES = 4 * KEY_HEADS * HEAD_SIZE
@@ -80,7 +80,9 @@ def cost_of_a_step(layers, form, capacity, offset, tokens=300):
     with counting() as moved:
         logits = decoding.step([[5]])
     moved["cache_bytes"] = moved["copied_bytes"] - logits.nbytes - decoding.mask.nbytes - 8
-    return moved | {"peak_bytes": ort_mlx.memory_stats()["peak_bytes"] - resting}
+    wrapped = decoding.caches.values() if capacity and offset % 16 == 0 else ()
+    peak = ort_mlx.memory_stats()["peak_bytes"] - resting - counted_when_borrowed(*wrapped)
+    return moved | {"peak_bytes": peak}
 
 
 @pytest.mark.parametrize("cache", [SHARED["in place"], SHARED["wrapped"], (0, 0)], ids=str)

@@ -3,11 +3,15 @@
 Sizes are odd, and large enough to be split among threads. Operands arrive as views of other layouts.
 """
 
+import sys
+
 import numpy as np
 import pytest
 from onnx import helper
 
 from harness import UNOPTIMIZED, assert_close, check_op, f32, i64, mlx_session, parse, rand
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere both devices have MLX's own kernels")
 
 SPECIAL = f32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, 88.0, -88.0, 200.0, -200.0, 3e38, -3e38])
 LAYOUTS = ["dense", "transposed", "reversed", "gapped", "same rows", "same columns"]

@@ -36,4 +36,5 @@ def test_every_library_and_symbol_resolves_but_the_drivers(lib):
 def test_headers_lie_where_mlx_looks_when_it_compiles_kernels(lib):
     for header in ("cccl/cuda/std/tuple", "cute/tensor.hpp", "cutlass/cutlass.h"):
         assert (lib.parent / "include" / header).is_file()
-    assert (lib.parents[1] / "nvidia/cu13/include/cuda_fp16.h").is_file()
+    for header in ("cuda_fp16.h", "crt/host_defines.h"):
+        assert (lib.parents[1] / "nvidia/cu13/include" / header).is_file()

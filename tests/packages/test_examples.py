@@ -74,8 +74,11 @@ def test_c_sets_budgets_and_reads_statistics(archive, runtime, model, tmp_path):
     assert int(report["cache bytes"]) <= 32 << 20
 
 
-def test_rust_gives_the_cpu_providers_answer(archive, runtime, model):
+def test_rust_gives_the_cpu_providers_answer(archive, runtime, model, monkeypatch, capfd):
+    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_VERBOSE", "1")
     project = ["--manifest-path", ROOT / "examples/rust/Cargo.toml", "--target-dir", ROOT / "target/example"]
     report = printed("cargo", "run", "--locked", *project, "--", runtime, archive / PROVIDER, model)
     assert int(report["values"]) == 4 * 384
-    assert float(report["difference from the CPU provider"]) < 1e-4
+    # One of its two sessions is on MLX, and the other's sums run in another order.
+    assert capfd.readouterr().err.count("] claimed ") == 1
+    assert 0 < float(report["difference from the CPU provider"]) < 1e-4

@@ -128,3 +128,8 @@ def test_the_tag_agrees_with_the_binaries(wheel):
         assert binary.header.cpu_type == lief.MachO.Header.CPU_TYPE.ARM64
         assert binary.build_version.platform == lief.MachO.BuildVersion.PLATFORMS.MACOS
     assert list(wheel.lib.rglob("*.so*")) == []
+
+
+def test_string_tables_are_aligned_as_macos_27_requires(wheel):
+    for path, binary in wheel.binaries.items():
+        assert binary.symbol_command.strings_offset % 8 == 0, path.name

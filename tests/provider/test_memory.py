@@ -11,6 +11,7 @@ import ort_mlx
 from harness import (
     BACKEND,
     assert_close,
+    counted_when_borrowed,
     counting,
     cpu_session,
     i64,
@@ -33,13 +34,14 @@ def active_bytes():
 
 
 def peak_of(session, feed):
-    """Over a first run, one that traces and one that replays."""
+    """Over a first run, one that traces and one that replays, less the caller's own memory."""
     before = active_bytes()
     ort_mlx.reset_peak_memory()
     for _ in range(3):
         session.run(None, feed)
     assert active_bytes() - before < 4096
-    return ort_mlx.memory_stats()["peak_bytes"] - before
+    borrowed = counted_when_borrowed(*(array for array in feed.values() if array.nbytes >= 64 << 10))
+    return ort_mlx.memory_stats()["peak_bytes"] - before - borrowed
 
 
 @pytest.mark.parametrize("offset", [0, 16, 4112])

@@ -27,14 +27,20 @@ fn main() -> Result<(), Box<dyn Error>> {
     let environment = ort::init_from(runtime)?.with_telemetry(false).build()?;
     environment.register_ep_library(PROVIDER, std::path::absolute(provider)?)?;
 
-    let device = environment.devices().find(|device| device.ep().is_ok_and(|name| name == PROVIDER));
+    let device = |provider: &str| {
+        let found = environment.devices().find(|device| device.ep().is_ok_and(|name| name == provider));
+        found.ok_or(format!("{provider} offers no device"))
+    };
     let options = [(format!("{PROVIDER}.cache_limit_bytes"), (32 << 20).to_string())];
     let mut mlx = Session::builder(&environment)?
         // Fail, rather than leave any node to the CPU provider.
         .with_config_entry("session.disable_cpu_ep_fallback", "1")?
-        .with_devices([device.ok_or("the provider offers no device")?], Some(&options))?
+        .with_devices([device(PROVIDER)?], Some(&options))?
         .commit_from_file(model)?;
-    let mut cpu = Session::builder(&environment)?.commit_from_file(model)?;
+    // A session that names no device goes by a policy, which may choose MLX once that is registered.
+    let mut cpu = Session::builder(&environment)?
+        .with_devices([device("CPUExecutionProvider")?], None)?
+        .commit_from_file(model)?;
 
     let (got, want) = (hidden_states(&mut mlx)?, hidden_states(&mut cpu)?);
     let difference = got.iter().zip(&want).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);

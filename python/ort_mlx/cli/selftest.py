@@ -168,7 +168,7 @@ def wired_limit(options: dict[str, str]) -> str:
     _sessions(SQUARE, options)
     if _backend() != "metal":
         raise NotApplicable("only Metal wires memory")
-    if int(platform.mac_ver()[0].split(".")[0]) < 15:
+    if platform.mac_ver()[0].startswith("14."):
         raise NotApplicable("wired memory needs macOS 15")
     limit, feed = 256 << 20, _feed(SQUARE)
     session, reference = _sessions(SQUARE, options | {"wired_limit_bytes": str(limit)})
