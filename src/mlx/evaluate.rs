@@ -75,7 +75,7 @@ impl Ticket {
 ///
 /// Waiting for an array is not enough. A GPU signals that it is ready before MLX's completion handlers
 /// have recorded that an earlier command buffer failed.
-pub(super) fn synchronize() -> Result<()> {
+pub fn synchronize() -> Result<()> {
     if !UNCONFIRMED.replace(false) {
         return Ok(());
     }

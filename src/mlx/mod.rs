@@ -51,7 +51,7 @@ use backend::{device, quirks};
 pub use cache::Patch;
 pub use capture::Capture;
 pub use conv::Window;
-pub use evaluate::{Ticket, eval, eval_async, without_evaluating};
+pub use evaluate::{Ticket, eval, eval_async, synchronize, without_evaluating};
 pub(crate) use formula::formula;
 pub use fuse::fused;
 pub use guard::{Check, take_checks};

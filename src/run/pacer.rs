@@ -29,12 +29,20 @@ pub(super) struct Pacer {
     pending_checks: Vec<Raised>,
     adopted: Vec<Array>,
     in_flight: Option<(Ticket, Vec<Raised>)>,
+    last_label: String,
 }
 
 impl Pacer {
     pub fn new() -> Self {
         let limit = budget::in_force(Limit::Memory).map(|bytes| bytes as u64);
-        Self { limit, pending_bytes: 0, pending_checks: Vec::new(), adopted: Vec::new(), in_flight: None }
+        Self {
+            limit,
+            pending_bytes: 0,
+            pending_checks: Vec::new(),
+            adopted: Vec::new(),
+            in_flight: None,
+            last_label: String::new(),
+        }
     }
 
     /// Makes room for a step that was just built and will allocate `bytes`. `live` gives the arrays
@@ -58,11 +66,19 @@ impl Pacer {
         }
         if over_limit {
             self.wait()?;
+            // A GPU gives back an evaluation's buffers only some time after its results are ready.
+            mlx::synchronize().with_context(|| self.last_node())?;
         }
+        self.last_label.replace_range(.., label);
         self.pending_bytes = self.pending_bytes.saturating_add(step_cost(bytes));
         mlx::take_checks().into_iter().for_each(|check| self.watch(check, label));
         self.take_turns()?;
         Ok(cut)
+    }
+
+    /// The device does not say which operation failed, so this is all that an error can name.
+    fn last_node(&self) -> String {
+        format!("{} or one before it", self.last_label)
     }
 
     /// Lets other sessions run if this one has had its turn.
@@ -97,7 +113,7 @@ impl Pacer {
     pub fn cut(&mut self, live: Vec<&Array>) -> Result<()> {
         let (checks, adopted) = (mem::take(&mut self.pending_checks), mem::take(&mut self.adopted));
         let live = live.into_iter().chain(&adopted).collect();
-        let ticket = mlx::eval_async(&with_checks(live, &checks))?;
+        let ticket = mlx::eval_async(&with_checks(live, &checks)).with_context(|| self.last_node())?;
         self.wait()?;
         (self.in_flight, self.pending_bytes) = (Some((ticket, checks)), 0);
         Ok(())
@@ -105,14 +121,14 @@ impl Pacer {
 
     fn wait(&mut self) -> Result<()> {
         let Some((ticket, checks)) = self.in_flight.take() else { return Ok(()) };
-        ticket.wait()?;
+        ticket.wait().with_context(|| self.last_node())?;
         verdict(&checks)
     }
 
     /// Evaluates `results` and everything outstanding.
     pub fn finish(&mut self, results: Vec<&Array>) -> Result<()> {
         let checks = mem::take(&mut self.pending_checks);
-        mlx::eval(&with_checks(results, &checks))?;
+        mlx::eval(&with_checks(results, &checks)).with_context(|| self.last_node())?;
         self.wait()?;
         verdict(&checks)
     }

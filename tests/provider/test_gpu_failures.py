@@ -57,7 +57,7 @@ def test_nothing_reaches_the_callers_buffer(fail_evaluation):
     binding.bind_cpu_input("x", np.ones(4, np.float32))
     binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
     fail_evaluation(1)
-    with pytest.raises(Exception, match=FAILURE):
+    with pytest.raises(Exception, match=rf'node "y" \(Neg\) or one before it: {FAILURE}'):
         session.run_with_iobinding(binding)
     assert not y.any()
 

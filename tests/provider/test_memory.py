@@ -44,6 +44,11 @@ def peak_of(session, feed):
     return ort_mlx.memory_stats()["peak_bytes"] - before - borrowed
 
 
+def late_buffers(device):
+    """A GPU frees a step's operand from a completion handler, which can run after the next step has begun."""
+    return 1 if device == "gpu" else 0
+
+
 @pytest.mark.parametrize("offset", [0, 16, 4112])
 @pytest.mark.parametrize("first", ["a = Relu(x)", "flat = Reshape(x, all)\n a = Relu(flat)"])
 def test_a_large_input_is_borrowed_and_never_changed(device, first, offset):
@@ -92,7 +97,7 @@ def test_a_long_chain_holds_only_a_few_of_its_values(device):
     )
     model = parse(f"g (int32[N] w0) => (int32[N] w20) {{ {steps} }}")
     x = np.ones(4 * MIB, np.int32)
-    assert peak_of(mlx_session(model, device), {"w0": x}) <= 4 * x.nbytes
+    assert peak_of(mlx_session(model, device), {"w0": x}) <= (4 + late_buffers(device)) * x.nbytes
 
 
 def test_small_views_do_not_keep_their_large_roots_alive(device):
@@ -103,7 +108,7 @@ def test_small_views_do_not_keep_their_large_roots_alive(device):
     graph = f"g (float[N] v0) => (float[48] y) {{ {blocks}\n y = Concat<axis = 0>({heads}) }}"
     model = parse(graph, zero=i64([0]), four=i64([4]))
     session, feed = mlx_session(model, device), {"v0": rand(4 * MIB)}
-    assert peak_of(session, feed) <= 4 * feed["v0"].nbytes
+    assert peak_of(session, feed) <= (4 + late_buffers(device)) * feed["v0"].nbytes
     assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
 
 
