@@ -1,8 +1,8 @@
 //! `If`, `Loop` and `Scan`: the host picks a body, or repeats one.
 
-use super::prelude::*;
 use crate::bind::BodyOperand;
 use crate::ir::Graph;
+use crate::ops::prelude::*;
 
 const TENSORS_ONLY: &str = "Tensors only, and every node in its bodies must be supported";
 

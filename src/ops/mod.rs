@@ -1,113 +1,79 @@
 //! The operator table. Each family's file lists its own rows; see `docs/adding-an-operator.md`.
 
-mod activation;
-mod arithmetic;
-mod cast;
-mod channel_norm;
+mod common;
 mod control_flow;
-mod conv;
-mod deform_conv;
-mod determinant;
-mod einsum;
-mod embedding;
-mod encoders;
-mod features;
-mod gather;
-mod generate;
-mod grid;
-mod linear_models;
-mod llm;
-mod logic;
-mod loss;
-mod matmul;
-mod named_activation;
-mod norm;
-mod pad;
-mod pool;
-mod quantize;
-mod quantized;
-mod random;
-mod rank;
-mod rearrange;
-mod recurrent;
-mod reduce;
-mod reshape;
-mod resize;
-mod retired;
-mod rewritten;
-mod rewritten_attention;
-mod roi;
-mod scatter;
-mod select;
+mod fused;
+mod legacy;
+mod math;
+mod ml;
+mod nn;
+mod quant;
 mod signal;
-mod slice;
-mod suppress;
-mod svm;
-mod transcendental;
-mod unroll;
-mod window;
+mod tensor;
+mod transformer;
+mod vision;
 
 use std::collections::HashMap;
 use std::ops::RangeFrom;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-pub use rewritten::DOMAIN as REWRITTEN;
-pub use rewritten_attention::AttendInput;
+pub use fused::attention::AttendInput;
+pub use fused::layers::DOMAIN as REWRITTEN;
 
 use crate::bind::Bind;
 use crate::ir::Node;
 
 const FAMILIES: &[&[Operator]] = &[
-    activation::OPERATORS,
-    arithmetic::OPERATORS,
-    cast::OPERATORS,
-    channel_norm::OPERATORS,
     control_flow::OPERATORS,
-    conv::OPERATORS,
-    determinant::OPERATORS,
-    einsum::OPERATORS,
-    deform_conv::OPERATORS,
-    embedding::OPERATORS,
-    encoders::OPERATORS,
-    features::OPERATORS,
-    gather::OPERATORS,
-    generate::OPERATORS,
-    grid::OPERATORS,
-    roi::OPERATORS,
-    suppress::OPERATORS,
-    llm::attention::OPERATORS,
-    llm::experts::OPERATORS,
-    llm::group_query::OPERATORS,
-    llm::multi_head::OPERATORS,
-    llm::quantized::OPERATORS,
-    llm::rms_norm::OPERATORS,
-    llm::rotary::OPERATORS,
-    llm::tensor_scatter::OPERATORS,
-    linear_models::OPERATORS,
-    logic::OPERATORS,
-    loss::OPERATORS,
-    matmul::OPERATORS,
-    norm::OPERATORS,
-    pad::OPERATORS,
-    pool::OPERATORS,
-    quantize::OPERATORS,
-    quantized::OPERATORS,
-    random::OPERATORS,
-    rank::OPERATORS,
-    rearrange::OPERATORS,
-    recurrent::OPERATORS,
-    reduce::OPERATORS,
-    reshape::OPERATORS,
-    resize::OPERATORS,
-    retired::OPERATORS,
-    rewritten::OPERATORS,
-    scatter::OPERATORS,
-    select::OPERATORS,
+    fused::layers::OPERATORS,
+    legacy::OPERATORS,
+    math::arithmetic::OPERATORS,
+    math::cast::OPERATORS,
+    math::determinant::OPERATORS,
+    math::einsum::OPERATORS,
+    math::logic::OPERATORS,
+    math::matmul::OPERATORS,
+    math::reduce::OPERATORS,
+    math::topk::OPERATORS,
+    math::transcendental::OPERATORS,
+    ml::linear::OPERATORS,
+    ml::lookup::OPERATORS,
+    ml::preprocess::OPERATORS,
+    ml::svm::OPERATORS,
+    nn::activation::OPERATORS,
+    nn::channel_norm::OPERATORS,
+    nn::conv::OPERATORS,
+    nn::deform_conv::OPERATORS,
+    nn::loss::OPERATORS,
+    nn::norm::OPERATORS,
+    nn::pool::OPERATORS,
+    nn::rms_norm::OPERATORS,
+    nn::rnn::cells::OPERATORS,
+    quant::int8::OPERATORS,
+    quant::nbits::OPERATORS,
+    quant::qdq::OPERATORS,
     signal::OPERATORS,
-    slice::OPERATORS,
-    svm::OPERATORS,
-    transcendental::OPERATORS,
+    tensor::data_dependent::OPERATORS,
+    tensor::gather::OPERATORS,
+    tensor::generate::OPERATORS,
+    tensor::pad::OPERATORS,
+    tensor::random::OPERATORS,
+    tensor::rearrange::OPERATORS,
+    tensor::reshape::OPERATORS,
+    tensor::scatter::OPERATORS,
+    tensor::slice::OPERATORS,
+    transformer::attention::group_query::OPERATORS,
+    transformer::attention::multi_head::OPERATORS,
+    transformer::attention::onnx::OPERATORS,
+    transformer::embedding::OPERATORS,
+    transformer::kv_cache::OPERATORS,
+    transformer::moe::OPERATORS,
+    transformer::rotary::operators::OPERATORS,
+    vision::grid::OPERATORS,
+    vision::nms::OPERATORS,
+    vision::resize::OPERATORS,
+    vision::roi::OPERATORS,
 ];
 
 /// What an operator's file imports.

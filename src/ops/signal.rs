@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use super::prelude::*;
 use crate::mlx::Window;
+use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
     op("DFT", 17.., dft).limits("No float64"),

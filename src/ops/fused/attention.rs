@@ -1,0 +1,252 @@
+//! `Attend`, which stands for attention as exports spell it out. Its version is the Softmax's.
+
+use crate::mlx::{Mask, fused};
+use crate::ops::nn::activation::SoftmaxAxes;
+use crate::ops::prelude::*;
+use crate::ops::tensor::reshape::copy_zeros;
+
+/// The node's inputs, in order. All but the first three are optional.
+#[derive(Clone, Copy)]
+pub enum AttendInput {
+    Queries,
+    /// Transposed, unless they are repeated.
+    Keys,
+    Values,
+    /// Added to the scores.
+    Mask,
+    /// Scores become `fill` where this differs from the attribute `keeps`.
+    Condition,
+    /// Small values on the host. The attribute `divides` has a flag for each of the three.
+    QueryScale,
+    KeyScale,
+    ScoreScale,
+    /// The shapes that Expand and then Reshape gave the keys, after a new third axis.
+    ExpandedKeys,
+    RepeatedKeys,
+    ExpandedValues,
+    RepeatedValues,
+    /// The targets that the scores are reshaped to before and after the mask is added.
+    Grouped,
+    Ungrouped,
+}
+
+/// Masks at or below this are halved; see [`finite_mask`].
+const LOWEST_MASK: f32 = -2e38;
+
+/// Exports mask with the lowest float. Metal's attention kernel multiplies the mask by log2(e), which
+/// would overflow that to -inf and turn a fully masked row into NaN, so such values are halved.
+pub fn finite_mask(mask: &Array) -> Result<Array> {
+    fused([mask], |mask| mask[0].keep_where(&mask[0].greater(LOWEST_MASK)?, mask[0].mul(0.5)?))
+}
+
+#[derive(Clone, Copy)]
+struct Scale {
+    factor: Option<Operand<Tensor>>,
+    divides: bool,
+}
+
+impl Scale {
+    /// `None` unless it is one number, which leaves a matrix's shape alone.
+    fn number(self, frame: &Frame) -> Option<f64> {
+        let Some(factor) = frame.get(self.factor) else { return Some(1.0) };
+        let number = (factor.size() == 1 && factor.shape().len() <= 2).then(|| factor.floats()[0])?;
+        Some(if self.divides { number.recip() } else { number })
+    }
+
+    fn apply(self, frame: &Frame, x: &Array) -> Result<Array> {
+        match frame.get(self.factor).map(Array::from_tensor).transpose()? {
+            Some(factor) if self.divides => x.div(factor),
+            Some(factor) => x.mul(factor),
+            None => Ok(x.clone()),
+        }
+    }
+}
+
+/// Keys or values whose heads may each be repeated, to serve several of the queries'.
+#[derive(Clone, Copy)]
+struct Heads {
+    source: Operand<Array>,
+    expanded_and_repeated: Option<[Operand<Shape>; 2]>,
+}
+
+impl Heads {
+    fn bind(node: &mut Binder, source: AttendInput, expanded: AttendInput) -> Result<Self> {
+        let at = expanded as usize;
+        let shapes = if node.has(at) { Some([node.shape(at)?, node.shape(at + 1)?]) } else { None };
+        Ok(Self { source: node.tensor(source as usize, FLOAT)?, expanded_and_repeated: shapes })
+    }
+
+    fn repeated(self, frame: &Frame) -> Result<Array> {
+        let source = &frame[self.source];
+        let Some([expanded, repeated]) = self.expanded_and_repeated else { return Ok(source.clone()) };
+        source.unsqueeze(2)?.broadcast_to(&frame[expanded])?.reshape(&frame[repeated])
+    }
+
+    /// The source, if repeating does no more than give it this many heads.
+    fn shared_by<'a>(self, frame: &'a Frame, heads: i64) -> Option<&'a Array> {
+        let (source, [expanded, repeated]) = (&frame[self.source], self.expanded_and_repeated?);
+        let ([batch, groups, length, size], times) = (source.dims().ok()?, *frame[expanded].get(2)?);
+        (*frame[expanded] == [batch, groups, times, length, size]
+            && *frame[repeated] == [batch, heads, length, size])
+        .then_some(source)
+    }
+}
+
+struct Attention {
+    queries: Operand<Array>,
+    keys: Heads,
+    values: Heads,
+    mask: Option<Operand<Array>>,
+    condition: Option<Operand<Array>>,
+    keeps: bool,
+    fill: f32,
+    scales: [Scale; 3],
+    regrouping: Option<[Operand<Vec<i64>>; 2]>,
+    axes: SoftmaxAxes,
+    /// Weights that are NaN, as in a row that is masked wholly with -inf, become zero.
+    guarded: bool,
+}
+
+pub fn attend(node: &mut Binder) -> Bound {
+    use AttendInput::*;
+    let divides: Vec<i64> = node.attr("divides")?;
+    let mut scale = |input: AttendInput| {
+        let at = input as usize;
+        let factor = node.has(at).then(|| node.host_tensor(at, FLOAT)).transpose()?;
+        anyhow::Ok(Scale { factor, divides: divides[at - QueryScale as usize] != 0 })
+    };
+    let scales = [scale(QueryScale)?, scale(KeyScale)?, scale(ScoreScale)?];
+    let regrouping = node.optional_ints(Grouped as usize)?.zip(node.optional_ints(Ungrouped as usize)?);
+    let fill = node.attr_or("fill", 0.0)?;
+    let attention = Attention {
+        queries: node.tensor(Queries as usize, FLOAT)?,
+        keys: Heads::bind(node, Keys, ExpandedKeys)?,
+        values: Heads::bind(node, Values, ExpandedValues)?,
+        mask: node.optional_tensor(Mask as usize, FLOAT)?,
+        condition: node.optional_tensor(Condition as usize, BOOL)?,
+        keeps: node.attr_or("keeps", true)?,
+        fill: if fill > LOWEST_MASK { fill } else { fill / 2.0 },
+        scales,
+        regrouping: regrouping.map(Into::into),
+        axes: SoftmaxAxes::new(node)?,
+        guarded: node.attr_or("guarded", false)?,
+    };
+    node.computes(move |frame| attention.in_one_call(frame)?.map_or_else(|| attention.spelled_out(frame), Ok))
+}
+
+fn without_nan(x: &Array) -> Result<Array> {
+    fused([x], |x| x[0].keep_where(&x[0].equal(&x[0])?, 0))
+}
+
+impl Attention {
+    fn transposed_keys(&self, frame: &Frame) -> Result<Array> {
+        let keys = self.keys.repeated(frame)?;
+        if self.keys.expanded_and_repeated.is_some() { keys.matrix_transpose() } else { Ok(keys) }
+    }
+
+    fn filled(&self, scores: &Array, condition: &Array) -> Result<Array> {
+        let fill = Array::scalar(scores.dtype(), self.fill)?;
+        if self.keeps { scores.keep_where(condition, fill) } else { fill.keep_where(condition, scores) }
+    }
+
+    fn spelled_out(&self, frame: &Frame) -> Result<Array> {
+        let [of_queries, of_keys, of_scores] = self.scales;
+        let keys = of_keys.apply(frame, &self.transposed_keys(frame)?)?;
+        let mut scores =
+            of_scores.apply(frame, &of_queries.apply(frame, &frame[self.queries])?.matmul(&keys)?)?;
+        let regrouped = |scores: Array, step: usize| match self.regrouping {
+            Some(targets) => scores.reshape(&copy_zeros(&frame[targets[step]], scores.shape())?),
+            None => Ok(scores),
+        };
+        scores = regrouped(scores, 0)?;
+        if let Some(condition) = frame.get(self.condition) {
+            scores = self.filled(&scores, condition)?;
+        }
+        scores = regrouped(scores.affine(None, frame.get(self.mask))?, 1)?;
+        let weights = self.axes.apply(&scores, Array::softmax)?;
+        if self.guarded { without_nan(&weights)? } else { weights }.matmul(&self.values.repeated(frame)?)
+    }
+
+    /// The keys and values with the queries' rank and batch, and as few heads as possible.
+    fn keys_and_values(&self, frame: &Frame) -> Result<Option<[Array; 2]>> {
+        let q = &frame[self.queries];
+        let shared = |heads: Heads| heads.shared_by(frame, q.shape()[1]).filter(|_| q.rank() == 4);
+        let (k, v, divides_heads) = match (shared(self.keys), shared(self.values)) {
+            (Some(k), Some(v)) if k.shape()[1] == v.shape()[1] => (k.clone(), v.clone(), true),
+            _ => {
+                let keys = self.transposed_keys(frame)?;
+                let keys = if keys.rank() < 2 { keys } else { keys.matrix_transpose()? };
+                let is_one_head = keys.rank() == 4 && keys.shape()[1] == 1;
+                (keys, self.values.repeated(frame)?, is_one_head)
+            }
+        };
+        let (rank, same) = (q.rank(), if divides_heads { 1 } else { q.rank() - 2 });
+        let fits = [&k, &v].iter().all(|x| x.rank() == rank && x.size() > 0)
+            && k.shape()[..rank - 1] == v.shape()[..rank - 1]
+            && k.shape()[..same] == q.shape()[..same]
+            && k.dim(-1)? == q.dim(-1)?;
+        Ok(fits.then_some([k, v]))
+    }
+
+    /// The shape in which the masks meet the scores, if regrouping only splits the batch for that.
+    fn masked_shape(&self, frame: &Frame, scores: &[i64]) -> Option<Shape> {
+        let Some([grouped, ungrouped]) = self.regrouping else { return Some(scores.into()) };
+        let resolve =
+            |target: &[i64], dims: &[i64]| shape::reshaped(dims, &copy_zeros(target, dims).ok()?).ok();
+        let grouped = resolve(&frame[grouped], scores)?;
+        let splits_batch = scores.len() == 3 && grouped.len() == 4 && grouped[2..] == scores[1..];
+        (splits_batch && *resolve(&frame[ungrouped], &grouped)? == *scores).then_some(grouped)
+    }
+
+    /// `None` if MLX's fused call lacks these shapes.
+    fn in_one_call(&self, frame: &Frame) -> Result<Option<Array>> {
+        let (q, rank) = (&frame[self.queries], frame[self.queries].rank());
+        let is_plain = (2..=4).contains(&rank) && q.size() > 0 && q.dtype() != DType::F64;
+        if !is_plain || q.axis(self.axes.axis).ok() != Some(rank - 1) {
+            return Ok(None);
+        }
+        let scale = self.scales.iter().map(|scale| scale.number(frame)).product::<Option<f64>>();
+        let (Some(scale), Some([k, v])) = (scale, self.keys_and_values(frame)?) else { return Ok(None) };
+        let rows = &q.shape()[..rank - 1];
+        let Some(scores) = self.masked_shape(frame, &[rows, &[k.dim(-2)?]].concat()) else { return Ok(None) };
+        let (mask, condition) = (frame.get(self.mask), frame.get(self.condition));
+        let fits = |mask: &Array| shape::broadcast(&scores, mask.shape()).is_ok_and(|dims| dims == scores);
+        if !mask.into_iter().chain(condition).all(fits) {
+            return Ok(None);
+        }
+        let by_head = |x: &Array| match self.regrouping {
+            Some(_) => x.reshape(&[&scores[..2], &x.shape()[1..]].concat()),
+            None => x.with_rank(4),
+        };
+        let y = self.attend([&by_head(q)?, &by_head(&k)?, &by_head(&v)?], scale as f32, mask, condition)?;
+        y.reshape(&[rows, &[v.dim(-1)?]].concat()).map(Some)
+    }
+
+    fn attend(
+        &self,
+        [q, k, v]: [&Array; 3],
+        scale: f32,
+        mask: Option<&Array>,
+        condition: Option<&Array>,
+    ) -> Result<Array> {
+        let hides = self.guarded && self.keeps && self.fill == f32::NEG_INFINITY && mask.is_none();
+        let mask = match condition {
+            Some(condition) if hides => Some(condition.clone()),
+            Some(condition) => {
+                Some(self.filled(&Array::scalar(q.dtype(), 0)?, condition)?.affine(None, mask)?)
+            }
+            None => mask.cloned(),
+        };
+        let Some(mask) = &mask else { return q.attend(k, v, scale, Mask::None) };
+        // A sink below every finite mask takes all the weight of a row that is hidden wholly, which
+        // gives the guard's zeros without another kernel. Only a boolean mask leaves float16 room for one.
+        let sink = match q.dtype() {
+            _ if !self.guarded => return q.attend(k, v, scale, Mask::Array(mask)),
+            DType::F16 if !hides => return without_nan(&q.attend(k, v, scale, Mask::Array(mask))?),
+            DType::F16 => -6e4,
+            _ => 1.1 * LOWEST_MASK,
+        };
+        let sinks = Array::from_tensor(&Tensor::vector(q.dtype(), (0..q.dim(1)?).map(|_| sink)))?;
+        q.attend_with_sinks(k, v, scale, Mask::Array(mask), Some(&sinks))
+    }
+}

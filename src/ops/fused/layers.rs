@@ -1,0 +1,82 @@
+//! The operators that rewrites emit. A rewrite sees no shapes, so each of these takes MLX's fused
+//! call where the shapes allow, and otherwise computes the formula that it replaced.
+
+use super::attention::{attend, finite_mask};
+use crate::mlx::formula;
+use crate::ops::math::arithmetic::unary;
+use crate::ops::nn::norm::layer_norm;
+use crate::ops::prelude::*;
+
+pub const DOMAIN: &str = "ort_mlx";
+
+pub const OPERATORS: &[Operator] = &[
+    op("Normalize", 1.., normalize).domain(DOMAIN),
+    op("Linear", 1.., linear).domain(DOMAIN),
+    op("Attend", 1.., attend).domain(DOMAIN),
+    op("GatedSilu", 1.., gated_silu).domain(DOMAIN),
+    op("RotateHalf", 1.., rotate_half).domain(DOMAIN),
+    op("FiniteMask", 1.., |node| unary(node, FLOAT, finite_mask)).domain(DOMAIN),
+];
+
+fn normalize(node: &mut Binder) -> Bound {
+    let (x, gain, bias) =
+        (node.tensor(0, FLOAT)?, node.optional_tensor(1, FLOAT)?, node.optional_tensor(2, FLOAT)?);
+    let (axes, epsilon): (Vec<i64>, _) = (node.attr("axes")?, node.attr("epsilon")?);
+    let centered = node.attr("centered")?;
+    node.computes(move |frame| {
+        let (x, gain, bias) = (&frame[x], frame.get(gain), frame.get(bias));
+        if centered {
+            layer_norm(x, &axes, gain, bias, epsilon)
+        } else {
+            rms_norm(x, &axes, gain, epsilon)?.affine(None, bias)
+        }
+    })
+}
+
+fn rms_norm(x: &Array, axes: &[i64], gain: Option<&Array>, epsilon: f32) -> Result<Array> {
+    if !matches!(axes, &[axis] if x.axis(axis)? + 1 == x.rank()) {
+        let mean_square = x.widen()?.square()?.reduce(Reduction::Mean, axes, true)?;
+        return x.div(mean_square.add(epsilon)?.sqrt()?)?.cast(x.dtype())?.affine(gain, None);
+    }
+    match gain {
+        Some(gain) if gain.shape() != [x.dim(-1)?] => x.rms_norm(None, epsilon)?.mul(gain),
+        _ => x.rms_norm(gain, epsilon),
+    }
+}
+
+fn linear(node: &mut Binder) -> Bound {
+    let (x, weights, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
+    let scale = node.attr_or("scale", 1.0)?;
+    node.computes(move |frame| frame[x].matmul_add(&frame[weights], &frame[bias], scale, scale))
+}
+
+/// SwiGLU, but with operands that broadcast.
+fn gated_silu(node: &mut Binder) -> Bound {
+    let (gate, value) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?);
+    node.computes(move |frame| frame[gate].gated_silu(&frame[value]))
+}
+
+/// `x * cosines + concat(-upper, lower) * sines`.
+fn rotate_half(node: &mut Binder) -> Bound {
+    let (operands, axis) = (node.tensors(FLOAT)?, node.attr("axis")?);
+    node.computes(move |frame| {
+        let [x, upper, lower, cosines, sines] = std::array::from_fn(|index| &frame[operands[index]]);
+        let half = upper.dim(axis)?;
+        if upper.axis(axis)? + 1 < upper.rank()
+            || upper.shape() != lower.shape()
+            || [x, cosines, sines].iter().any(|whole| whole.shape().last() != Some(&(2 * half)))
+        {
+            return x.mul(cosines)?.add(Array::concat(&[&upper.neg()?, lower], axis)?.mul(sines)?);
+        }
+        // An axis for the two halves lets one kernel write both.
+        let halves =
+            |whole: &Array| whole.reshape(&[&whole.shape()[..whole.rank() - 1], &[2, half]].concat());
+        let (x, cosines, sines) = (&halves(x)?, halves(cosines)?, halves(sines)?);
+        let (upper, lower) = (upper.unsqueeze(-2)?, lower.unsqueeze(-2)?);
+        let is_first = Array::from_tensor(&Tensor::new(DType::Bool, &[2, 1], [true, false])?)?;
+        let y = formula!(|x, upper, lower, cosines, sines, is_first| {
+            x.mul(cosines)?.add(upper.neg()?.keep_where(is_first, lower)?.mul(sines)?)
+        });
+        y?.flatten_from(-2)
+    })
+}

@@ -1,0 +1,4 @@
+//! The operators that rewrites emit.
+
+pub mod attention;
+pub mod layers;

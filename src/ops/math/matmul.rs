@@ -1,0 +1,50 @@
+//! Matrix products.
+
+use crate::ops::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("MatMul", 1.., matmul),
+    op("Gemm", 7.., gemm),
+    op("FusedMatMul", 1.., fused_matmul).domain("com.microsoft"),
+];
+
+fn matmul(node: &mut Binder) -> Bound {
+    let (a, b) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?);
+    node.computes(move |frame| frame[a].matmul(&frame[b]))
+}
+
+fn gemm(node: &mut Binder) -> Bound {
+    let (a, b, c) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?, node.optional_tensor(2, NUMERIC)?);
+    let (alpha, beta) = (node.attr_or("alpha", 1.0)?, node.attr_or("beta", 1.0)?);
+    let (flip_a, flip_b) = (node.attr_or("transA", false)?, node.attr_or("transB", false)?);
+    node.computes(move |frame| {
+        let matrix = |x: &Array, flip| {
+            x.dims::<2>().and_then(|_| if flip { x.matrix_transpose() } else { Ok(x.clone()) })
+        };
+        let (a, b) = (matrix(&frame[a], flip_a)?, matrix(&frame[b], flip_b)?);
+        let dims = [a.dim(0)?, b.dim(1)?];
+        match frame.get(c).filter(|_| beta != 0.0) {
+            Some(c) if *shape::broadcast(&dims, c.shape())? != dims => {
+                bail!("cannot add {c} to a product of {dims:?}")
+            }
+            Some(c) => a.matmul_add(&b, c, alpha, beta),
+            None => a.matmul_scaled(&b, alpha),
+        }
+    })
+}
+
+fn fused_matmul(node: &mut Binder) -> Bound {
+    let (a, b, alpha) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.attr_or("alpha", 1.0)?);
+    let (flip_a, flip_b) = (node.attr_or("transA", false)?, node.attr_or("transB", false)?);
+    let (batch_a, batch_b) = (node.attr_or("transBatchA", false)?, node.attr_or("transBatchB", false)?);
+    node.computes(move |frame| {
+        let (a, b) = (&frame[a], &frame[b]);
+        let batched = a.rank() > 2 && a.rank() == b.rank();
+        ensure!(batched || !(batch_a || batch_b), "cannot transpose the batches of {a} and {b}");
+        let arranged = |x: &Array, batch_first: bool, flip: bool| {
+            let x = if batch_first { x.move_axis(0, -2)? } else { x.clone() };
+            if flip && x.rank() > 1 { x.matrix_transpose() } else { Ok(x) }
+        };
+        arranged(a, batch_a, flip_a)?.matmul_scaled(&arranged(b, batch_b, flip_b)?, alpha)
+    })
+}

@@ -1,0 +1,80 @@
+//! Normalization layers.
+
+use super::pool::{lp_norm, norm_order};
+use crate::mlx::{formula, fused};
+use crate::ops::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("LayerNormalization", 1.., layer_normalization),
+    op("LpNormalization", 1.., |node| {
+        let (x, axis, p) = (node.tensor(0, FLOAT)?, node.attr_or("axis", -1)?, norm_order(node)?);
+        node.computes(move |frame| {
+            let x = &frame[x];
+            let norm = lp_norm(x, p, |powers| powers.reduce(Reduction::Sum, &[axis], true))?;
+            formula!(|x, norm| x.div(norm)?.keep_where(&norm.not_equal(0)?, 0))
+        })
+    }),
+    op("MeanVarianceNormalization", 9.., |node| {
+        let (x, axes) = (node.tensor(0, FLOAT)?, node.attr_or("axes", vec![0, 2, 3])?);
+        let epsilon: f32 = node.attr_or("epsilon", 1e-9)?;
+        node.computes(move |frame| {
+            let x = frame[x].widen()?;
+            let axes = if axes.is_empty() { &(0..x.rank() as i64).collect() } else { &axes };
+            let (mean, variance) = moments(&x, |x| x.reduce(Reduction::Mean, axes, true))?;
+            x.sub(mean)?.div(variance.sqrt()?.add(epsilon)?)
+        })
+    }),
+];
+
+/// The mean and the variance, in at least float32, of the elements that `average` takes together.
+pub fn moments(x: &Array, average: impl Fn(&Array) -> Result<Array>) -> Result<(Array, Array)> {
+    let mean = average(&x.widen()?)?;
+    let variance = average(&fused([x, &mean], |x| x[0].widen()?.sub(&x[1])?.square())?)?;
+    Ok((mean, variance))
+}
+
+/// Normalizes over `axes`, then applies a gain and a bias that broadcast.
+pub fn layer_norm(
+    x: &Array,
+    axes: &[i64],
+    gain: Option<&Array>,
+    bias: Option<&Array>,
+    epsilon: f32,
+) -> Result<Array> {
+    let axes = shape::axes(axes, x.rank())?;
+    let others = (0..x.rank()).filter(|axis| !axes.contains(axis));
+    let order: Shape = others.chain(axes.iter().copied().sorted()).map(|axis| axis as i64).collect();
+    let first = x.rank() - axes.len();
+    let moved = x.transpose(&order)?;
+    let rows = moved.flatten_from(first as i64)?;
+
+    // The fused call takes a gain and a bias with one value for each normalized element.
+    let fits =
+        |part: &Array| order.is_sorted() && part.shape() == &x.shape()[first..] && part.dtype() == x.dtype();
+    if gain.is_none_or(fits) && bias.is_none_or(fits) && order.is_sorted() {
+        let flat = |part: Option<&Array>| part.map(|part| part.reshape(&[-1])).transpose();
+        return rows.layer_norm(flat(gain)?.as_ref(), flat(bias)?.as_ref(), epsilon)?.reshape(x.shape());
+    }
+    let undo: Shape = (0..x.rank() as i64).sorted_by_key(|&axis| order[axis as usize]).collect();
+    rows.layer_norm(None, None, epsilon)?.reshape(moved.shape())?.transpose(&undo)?.affine(gain, bias)
+}
+
+fn layer_normalization(node: &mut Binder) -> Bound {
+    let (x, gain, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.optional_tensor(2, FLOAT)?);
+    let (axis, epsilon) = (node.attr_or("axis", -1)?, node.attr_or("epsilon", 1e-5)?);
+    // Statistics are always computed in at least float32.
+    node.ignore_attr("stash_type");
+    let wants_statistics = node.wants_output(1) | node.wants_output(2);
+    node.computes(move |frame| {
+        let x = &frame[x];
+        let axes: Shape = (x.axis(axis)? as i64..x.rank() as i64).collect();
+        let y = layer_norm(x, &axes, Some(&frame[gain]), frame.get(bias), epsilon)?;
+        ensure!(y.shape() == x.shape(), "the scale and bias do not broadcast to {x}");
+        let mut results = vec![y];
+        if wants_statistics {
+            let (mean, variance) = moments(x, |x| x.reduce(Reduction::Mean, &axes, true))?;
+            results.extend([mean, variance.add(epsilon)?.rsqrt()?]);
+        }
+        Ok(results)
+    })
+}

@@ -1,0 +1,184 @@
+//! Recurrent layers, each as its one step.
+
+use super::unroll::{Layer, Run, by_direction, split};
+use crate::mlx::{formula, fused};
+use crate::ops::nn::named_activation::Activation::{self, Sigmoid, Tanh};
+use crate::ops::prelude::*;
+use crate::ops::quant::qdq::quantize_dynamically;
+
+pub const OPERATORS: &[Operator] = &[
+    op("RNN", 7.., rnn),
+    op("GRU", 7.., gru),
+    op("LSTM", 7.., lstm),
+    op("DynamicQuantizeLSTM", 1.., quantized_lstm)
+        .domain("com.microsoft")
+        .limits("A batch's hidden states share one scale; the CPU provider has one for each thread's rows"),
+];
+
+/// Weights as `[directions, inputs, gates * hidden]`.
+fn matrices(node: &mut Binder, index: usize) -> Result<Operand<Array>> {
+    let weights = node.tensor(index, FLOAT)?;
+    Ok(node.prepared(weights, "recurrent", |weights| weights.widen()?.matrix_transpose()))
+}
+
+fn rnn(node: &mut Binder) -> Bound {
+    let weights = [matrices(node, 1)?, matrices(node, 2)?];
+    let layer = Layer::new(node, weights, 1, 1, &[Tanh])?;
+    node.computes(move |frame| {
+        let run = layer.start(frame)?;
+        run.unroll(&run.projected(frame)?, |_, x, state| {
+            Ok(vec![layer.gate(0, &state[0].matmul(&frame[weights[1]])?.add(x)?)?])
+        })
+    })
+}
+
+fn gru(node: &mut Binder) -> Bound {
+    let weights = [matrices(node, 1)?, matrices(node, 2)?];
+    let layer = Layer::new(node, weights, 3, 1, &[Sigmoid, Tanh])?;
+    let (resets_last, plain) =
+        (node.attr_or("linear_before_reset", false)?, layer.has_only(&[Sigmoid, Tanh]));
+    node.computes(move |frame| {
+        let (run, r) = (layer.start(frame)?, &frame[weights[1]]);
+        let blend = |update: &Array, new: &Array, old: &Array| {
+            Ok(vec![formula!(|old, new, update| old.sub(new)?.mul(update)?.add(new))?])
+        };
+        if resets_last {
+            let projected = run.rows()?.matmul(&frame[weights[0]])?.add(&run.biases[0])?;
+            return run.unroll(&projected, |_, x, state| {
+                let ([xz, xr, xn], [hz, hr, hn]) =
+                    (split(x)?, split(&state[0].matmul(r)?.add(&run.biases[1])?)?);
+                if plain {
+                    let old = &state[0];
+                    return Ok(vec![formula!(|old, xz, hz, xr, hr, xn, hn| {
+                        let new = xr.add(hr)?.sigmoid()?.mul(hn)?.add(xn)?.tanh()?;
+                        old.sub(&new)?.mul(xz.add(hz)?.sigmoid()?)?.add(&new)
+                    })?]);
+                }
+                let new = layer.gate(1, &layer.gate(0, &xr.add(hr)?)?.mul(hn)?.add(xn)?)?;
+                blend(&layer.gate(0, &xz.add(hz)?)?, &new, &state[0])
+            });
+        }
+        let hidden = r.dim(1)?;
+        let (gates, rest) = (Span::new(0, 2 * hidden), Span::new(2 * hidden, hidden));
+        let (r_gates, r_new) = (r.slice_axis(-1, gates)?, r.slice_axis(-1, rest)?);
+        run.unroll(&run.projected(frame)?, |_, x, state| {
+            let [update, reset] =
+                split(&layer.gate(0, &state[0].matmul(&r_gates)?.add(x.slice_axis(-1, gates)?)?)?)?;
+            let new = layer.gate(1, &reset.mul(&state[0])?.matmul(&r_new)?.add(x.slice_axis(-1, rest)?)?)?;
+            blend(&update, &new, &state[0])
+        })
+    })
+}
+
+struct Lstm {
+    layer: Layer,
+    peepholes: Option<Operand<Array>>,
+    /// Whether the forget gate is one less the input gate.
+    coupled: bool,
+}
+
+impl Lstm {
+    const USUAL: &[Activation] = &[Sigmoid, Tanh, Tanh];
+
+    fn new(node: &mut Binder, weights: [Operand<Array>; 2]) -> Result<Self> {
+        Ok(Self {
+            layer: Layer::new(node, weights, 4, 2, Self::USUAL)?,
+            peepholes: node.optional_tensor(7, FLOAT)?,
+            coupled: node.attr_or("input_forget", false)?,
+        })
+    }
+
+    /// `recur` gives what the hidden state adds to the gates at a step.
+    fn unroll(
+        &self,
+        frame: &Frame,
+        run: &Run,
+        projected: &Array,
+        recur: impl Fn(i64, &Array) -> Result<Array>,
+    ) -> Result<Vec<Array>> {
+        let (layer, [directions, _, hidden]) = (&self.layer, run.initial[0].dims()?);
+        let peepholes = frame.get(self.peepholes).map(|given| {
+            ensure!(
+                given.shape() == [directions, 3 * hidden],
+                "the peepholes {given} do not fit {hidden} hidden units"
+            );
+            split::<3>(&given.widen()?.unsqueeze(1)?)
+        });
+        let peepholes = peepholes.transpose()?;
+        let plain = layer.has_only(Self::USUAL) && peepholes.is_none() && !self.coupled;
+        run.unroll(projected, |at, x, state| {
+            let [input, output, forget, new] = split(&recur(at, &state[0])?.add(x)?)?;
+            if plain {
+                let old = &state[1];
+                let cell = &formula!(|old, forget, input, new| {
+                    forget.sigmoid()?.mul(old)?.add(input.sigmoid()?.mul(new.tanh()?)?)
+                })?;
+                return Ok(vec![formula!(|cell, output| output.sigmoid()?.mul(cell.tanh()?))?, cell.clone()]);
+            }
+            let gate = |x: &Array, index: usize, cell: &Array| match &peepholes {
+                Some(peepholes) => layer.gate(0, &peepholes[index].mul(cell)?.add(x)?),
+                None => layer.gate(0, x),
+            };
+            let input = gate(&input, 0, &state[1])?;
+            let forget = if self.coupled { input.neg()?.add(1)? } else { gate(&forget, 2, &state[1])? };
+            let cell = forget.mul(&state[1])?.add(input.mul(layer.gate(1, &new)?)?)?;
+            Ok(vec![gate(&output, 1, &cell)?.mul(layer.activate(2, &cell)?)?, cell])
+        })
+    }
+}
+
+fn lstm(node: &mut Binder) -> Bound {
+    let weights = [matrices(node, 1)?, matrices(node, 2)?];
+    let lstm = Lstm::new(node, weights)?;
+    node.computes(move |frame| {
+        let run = lstm.layer.start(frame)?;
+        lstm.unroll(frame, &run, &run.projected(frame)?, |_, hidden| hidden.matmul(&frame[weights[1]]))
+    })
+}
+
+fn quantized_lstm(node: &mut Binder) -> Bound {
+    let weights = [node.tensor(1, INTEGER)?, node.tensor(2, INTEGER)?];
+    let scales = [node.tensor(8, FLOAT)?, node.tensor(10, FLOAT)?];
+    let zeros = [node.tensor(9, INTEGER)?, node.tensor(11, INTEGER)?];
+    let lstm = Lstm::new(node, weights)?;
+    node.computes(move |frame| {
+        let run = lstm.layer.start(frame)?;
+        // The weights become floats once for all steps. Their products with 8-bit values are exact.
+        let [input, hidden] = [0, 1].map(|at| {
+            let (weights, scale, zero) = (&frame[weights[at]], &frame[scales[at]], &frame[zeros[at]]);
+            let [directions, _, width] = weights.dims()?;
+            let fits = |x: &Array| x.shape() == [directions] || x.shape() == [directions, width];
+            ensure!(
+                fits(scale) && fits(zero),
+                "the scale {scale} or the zero point {zero} does not fit {weights}"
+            );
+            let dims = [directions, 1, -1];
+            Ok((weights.cast(DType::F32)?.sub(zero.reshape(&dims)?)?, scale.reshape(&dims)?))
+        });
+        let (input, hidden) = (input?, hidden?);
+        let rounded = |x: &Array| {
+            let [values, scale, zero] = quantize_dynamically(x)?;
+            fused([&values, &zero], |x| x[0].cast(DType::F32)?.sub(&x[1])).map(|values| (values, scale))
+        };
+        // Steps that no row takes, and rows that have ended, stay out of the ranges.
+        let mut x = run.x.clone();
+        if let Some(lengths) = &run.lengths {
+            x = x.keep_where(&run.times()?.less(lengths.reduce_all(Reduction::Max)?)?, 0)?;
+        }
+        let (values, scale) = rounded(&x.reshape(run.rows()?.shape())?)?;
+        let projected = values.matmul(&input.0)?.mul(input.1.mul(scale)?)?;
+        lstm.unroll(frame, &run, &projected.add(run.biases[0].add(&run.biases[1])?)?, |step, state| {
+            let state = match &run.lengths {
+                Some(lengths) if step > 0 => {
+                    state.keep_where(&lengths.reshape(&[-1, 1])?.greater_equal(step)?, 0)?
+                }
+                _ => state.clone(),
+            };
+            let products = by_direction(&state, |at, state| {
+                let (values, scale) = rounded(&state)?;
+                values.matmul(&hidden.0.slice_axis(0, Span::new(at as i64, 1))?)?.mul(scale)
+            });
+            products?.mul(&hidden.1)
+        })
+    })
+}

@@ -1,0 +1,4 @@
+//! Recurrent layers.
+
+pub mod cells;
+pub mod unroll;

@@ -1,0 +1,259 @@
+//! Products with, and lookups in, weights that are quantized in blocks.
+
+use super::block_weights::{BlockWeights, Blocks, check_bits, check_block_size, pad_to_multiple};
+use crate::mlx::fused;
+use crate::ops::REWRITTEN;
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
+use crate::ops::prelude::*;
+
+pub const OPERATORS: &[Operator] = &[
+    op("MatMulNBits", 1.., matmul_n_bits).domain(MICROSOFT).limits(
+        "2, 4 or 8 bits; not prepacked; activations are never rounded, whatever `accuracy_level` allows",
+    ),
+    op("GatherBlockQuantized", 1.., gather_block_quantized).domain(MICROSOFT).limits("Integer data only"),
+    op("BlockMatMul", 1.., block_matmul).domain(REWRITTEN),
+];
+
+const BYTES: Types = |dtype| dtype == DType::U8;
+
+fn dequantize(codes: &Array, zero_points: &Array, scales: &Array) -> Result<Array> {
+    fused([codes, zero_points, scales], |x| {
+        x[0].cast(DType::F32)?.sub(x[1].cast(DType::F32)?)?.mul(&x[2])?.cast(x[2].dtype())
+    })
+}
+
+/// Ends a binding with `product` of input 0, which has `columns` columns, and then adds the bias.
+fn linear(
+    node: &mut Binder,
+    [rows, columns]: [i64; 2],
+    bias: usize,
+    product: impl Fn(&Frame, &Array) -> Result<Array> + 'static,
+) -> Bound {
+    let (x, bias) = (node.tensor(0, UP_TO_FLOAT32)?, node.optional_tensor(bias, UP_TO_FLOAT32)?);
+    node.computes(move |frame| {
+        let x = &frame[x];
+        ensure!(x.dim(-1)? == columns, "cannot multiply {x} by weights for {columns} inputs");
+        let mut dims = Shape::from_slice(x.shape());
+        dims[x.rank() - 1] = rows;
+        let y = match x.rank() {
+            _ if x.size() == 0 => Array::full(&dims, x.dtype(), 0)?,
+            1 => product(frame, &x.unsqueeze(0)?)?.reshape(&dims)?,
+            _ => product(frame, x)?.reshape(&dims)?,
+        };
+        let y = y.affine(None, frame.get(bias))?;
+        ensure!(*y.shape() == *dims, "the bias does not fit a product of {dims:?}");
+        Ok(y)
+    })
+}
+
+fn matmul_n_bits(node: &mut Binder) -> Bound {
+    let (rows, columns) = (positive(node, "N")?, positive(node, "K")?);
+    let (bits, size) = (check_bits(node.attr_or("bits", 4)?)?, check_block_size(node.attr("block_size")?)?);
+    ensure!(!node.attr_or("weight_prepacked", false)?, "prepacked weights are not supported");
+    node.ignore_attr("accuracy_level");
+    if node.constant(1).is_some_and(|codes| codes.size() == 0) {
+        // The model leaves this projection out.
+        (1..=4).for_each(|index| node.ignore_input(index));
+        return linear(node, [rows, columns], 5, move |_, x| {
+            Array::full(&[x.size() as i64 / columns, rows], x.dtype(), 0)
+        });
+    }
+    let blocks = (columns + size - 1) / size;
+    let matrix = |node: &mut Binder, index, types, width: i64| {
+        let given = node.tensor(index, types)?;
+        // Weights given at run time may be left out too, and scales of zero stand for that.
+        let shaped = move |x: &Array| {
+            if x.size() == 0 { Array::full(&[rows, width], x.dtype(), 0) } else { x.reshape(&[rows, width]) }
+        };
+        anyhow::Ok(node.prepared(given, format!("as {rows} by {width}"), shaped))
+    };
+    let given_codes = node.constant(1).is_none().then(|| node.shape(1)).transpose()?;
+    let given_scales = node.constant(2).is_none().then(|| node.shape(2)).transpose()?;
+    let has_no_scales = node.constant(2).is_some_and(|scales| scales.size() == 0);
+    let codes = matrix(node, 1, BYTES, blocks * size * bits / 8)?;
+    let zero_points = match node.dtype(3) {
+        Ok(DType::U8) => {
+            let packed = matrix(node, 3, BYTES, (blocks * bits + 7) / 8)?;
+            Some(node.prepared(packed, format!("{blocks} codes of {bits} bits"), move |x| {
+                x.unpack_codes(bits, blocks)
+            }))
+        }
+        Ok(_) => Some(matrix(node, 3, UP_TO_FLOAT32, blocks)?),
+        Err(_) => None,
+    };
+    let scales = matrix(node, 2, UP_TO_FLOAT32, blocks)?;
+    let unless_omitted = move |frame: &Frame, x: &Array, product: &dyn Fn() -> Result<Array>| match frame
+        .get(given_codes)
+        .is_some_and(|dims| dims.contains(&0))
+    {
+        true => Array::full(&[x.size() as i64 / columns, rows], x.dtype(), 0),
+        false if has_no_scales || frame.get(given_scales).is_some_and(|dims| dims.contains(&0)) => {
+            bail!("the weights have no scales")
+        }
+        false => product(),
+    };
+
+    if node.has(4) {
+        // Each column names its own block, so the weights are expanded for the length of the product.
+        let block_of = node.tensor(4, INDEX)?;
+        let block_of = node.prepared(block_of, format!("{columns} of {blocks} blocks"), move |x| {
+            x.reshape(&[-1])?.part(0, 0, columns)?.within(0..=blocks - 1, "index in g_idx")
+        });
+        return linear(node, [rows, columns], 5, move |frame, x| {
+            unless_omitted(frame, x, &|| {
+                let by_column =
+                    |by_block: &Array| by_block.matrix_transpose()?.take_unchecked(&frame[block_of]);
+                let zero_points = frame
+                    .get(zero_points)
+                    .map_or_else(|| Array::scalar(DType::U8, 1 << (bits - 1)), by_column)?;
+                let codes = frame[codes].unpack_codes(bits, columns)?.matrix_transpose()?;
+                x.matmul(&dequantize(&codes, &zero_points, &by_column(&frame[scales])?)?)
+            })
+        });
+    }
+    let scales = [scales, matrix(node, 2, UP_TO_FLOAT32, blocks)?];
+    let weights = BlockWeights::bind(node, Blocks { codes, scales, zero_points, bits, size });
+    linear(node, [rows, columns], 5, move |frame, x| {
+        unless_omitted(frame, x, &|| weights.apply(frame, x, |weights, x| weights.apply(x)))
+    })
+}
+
+/// `x @ DequantizeLinear(codes, scales, zero_points) + bias`, for a constant matrix with blocks along
+/// `axis`, which the product sums over.
+fn block_matmul(node: &mut Binder) -> Bound {
+    let (axis, size): (i64, _) = (node.attr("axis")?, check_block_size(node.attr("block_size")?)?);
+    let shape_of = |index| node.constant(index).map(|constant| constant.shape.to_vec());
+    let mut dims = shape_of(1)
+        .filter(|dims| dims.len() == 2 && !dims.contains(&0))
+        .context("the weights are not a constant matrix")?;
+    let (rows, columns) = (dims[1 - axis as usize], dims[axis as usize]);
+    dims[axis as usize] = (columns + size - 1) / size;
+    ensure!(
+        shape_of(2) == Some(dims.clone()) && (!node.has(3) || shape_of(3) == Some(dims.clone())),
+        "the blocks do not fit"
+    );
+    ensure!(node.dtype(0)? == node.dtype(2)?, "the scales have another type than the product");
+
+    let (bits, is_signed) =
+        (check_bits(node.dtype(1)?.bits() as i64)?, node.dtype(1)?.carrier() == DType::I8);
+    // MLX's codes are unsigned, so signed ones and their zero points move up by half of the range.
+    let mut by_row = |index, types: Types, shift: bool| {
+        let given = node.tensor(index, types)?;
+        anyhow::Ok(node.prepared(
+            given,
+            format!("axis {axis} last, shifted {shift} in {bits} bits"),
+            move |x| {
+                let x = x.move_axis(axis, 1)?;
+                if shift { x.bitcast(DType::U8)?.add(1 << (bits - 1)) } else { Ok(x) }
+            },
+        ))
+    };
+    let integers: Types =
+        |dtype| matches!(dtype, DType::I8 | DType::U8 | DType::I4 | DType::U4 | DType::I2 | DType::U2);
+    let (codes, scales) = (
+        by_row(1, integers, is_signed)?,
+        [by_row(2, UP_TO_FLOAT32, false)?, by_row(2, UP_TO_FLOAT32, false)?],
+    );
+    let zero_points = match by_row(3, integers, is_signed) {
+        Ok(given) => Some(given),
+        Err(_) if is_signed => None,
+        Err(_) => {
+            let like = by_row(2, UP_TO_FLOAT32, false)?;
+            Some(node.prepared(like, "zeros", |x| Array::full(x.shape(), DType::U8, 0)))
+        }
+    };
+    let codes = node.prepared(codes, format!("packed in {bits} bits by {size}"), move |x| {
+        pad_to_multiple(x, size)?.pack_codes(bits)
+    });
+    let weights = BlockWeights::bind(node, Blocks { codes, scales, zero_points, bits, size });
+    linear(node, [rows, columns], 4, move |frame, x| weights.apply(frame, x, |weights, x| weights.apply(x)))
+}
+
+fn gather_block_quantized(node: &mut Binder) -> Bound {
+    let (indices, scales) = (node.tensor(1, INDEX)?, node.tensor(2, UP_TO_FLOAT32)?);
+    let (gather_axis, block_axis) = (node.attr_or("gather_axis", 0)?, node.attr_or("quantize_axis", 1)?);
+    let (size, bits) =
+        (check_block_size(node.attr_or("block_size", 128)?)?, check_bits(node.attr_or("bits", 4)?)?);
+    let (dtype, integers): (_, Types) =
+        (node.dtype(0)?, |dtype| matches!(dtype, DType::U8 | DType::U4 | DType::I4));
+    let zero_points = node.optional_tensor(3, integers)?;
+    // A 4-bit table stays packed if its rows fill their bytes and are gathered whole.
+    let packed_dims = node.constant(0).map(|data| data.shape.clone()).filter(|dims| {
+        let is_last = |axis| axis + 1 == dims.len();
+        matches!(dtype, DType::U4 | DType::I4)
+            && shape::axis(gather_axis, dims.len()).is_ok_and(|axis| !is_last(axis))
+            && dims[dims.len() - 1] % 2 == 0
+    });
+    let (data, data_bits) = match packed_dims {
+        Some(mut dims) => {
+            *dims.last_mut().expect("it has an axis") /= 2;
+            let bytes = node.packed(0)?;
+            (node.prepared(bytes, format!("as {dims:?}"), move |bytes| bytes.reshape(&dims)), 4)
+        }
+        None => (node.tensor(0, integers)?, if dtype == DType::U8 { bits } else { 8 }),
+    };
+
+    node.computes(move |frame| {
+        let (data, scales, indices) = (&frame[data], &frame[scales], &frame[indices]);
+        let (axis, block_index, last) = (data.axis(gather_axis)?, data.axis(block_axis)?, data.rank() - 1);
+        ensure!(data_bits == 8 || axis != last, "packed data cannot be gathered along its last axis");
+        let mut dims = Shape::from_slice(data.shape());
+        dims[last] *= 8 / data_bits;
+        let mut block_dims = dims.clone();
+        block_dims[block_index] = (dims[block_index] + size - 1) / size;
+        ensure!(
+            scales.shape() == &*block_dims,
+            "the scales {scales} do not fit data of {dims:?} in blocks of {size}"
+        );
+        let result = [&dims[..axis], indices.shape(), &dims[axis + 1..]].concat();
+        if data.size() == 0 || indices.size() == 0 {
+            return Array::full(&result, scales.dtype(), 0);
+        }
+
+        // An index out of range gives zeros.
+        let (flat, count) = (indices.reshape(&[-1])?, Array::scalar(indices.dtype(), dims[axis])?);
+        let is_valid = fused([&flat, &count], |x| x[0].less(&x[1])?.and(x[0].greater_equal(x[1].neg()?)?))?;
+        let picks = fused([&flat, &count, &is_valid], |x| {
+            x[0].add(&x[1])?.keep_where(&x[0].less(0)?, &x[0])?.keep_where(&x[2], 0)
+        })?;
+        let take = |x: &Array, picks: &Array| {
+            x.move_axis(axis as i64, 0)?.take_unchecked(picks)?.move_axis(0, axis as i64)
+        };
+        let block_picks = if axis == block_index { picks.div(size)? } else { picks.clone() };
+        let spread = |by_block: Array| {
+            if axis == block_index {
+                return Ok(by_block);
+            }
+            let (mut wide, at) = (Shape::from_slice(by_block.shape()), block_index as i64);
+            wide.insert(block_index + 1, size.min(dims[block_index]));
+            let repeated = by_block.unsqueeze(at + 1)?.broadcast_to(&wide)?;
+            wide[block_index] *= wide.remove(block_index + 1);
+            repeated.reshape(&wide)?.part(at, 0, dims[block_index])
+        };
+
+        let mut codes = take(data, &picks)?;
+        if data_bits < 8 {
+            codes = codes.unpack_codes(data_bits, dims[last])?;
+            if dtype == DType::I4 {
+                codes = codes.add(8)?.bit_and(15)?.bitcast(DType::I8)?.sub(8)?;
+            }
+        }
+        let zero_points = match frame.get(zero_points) {
+            Some(given) => {
+                let is_packed = dtype == DType::U8 && bits < 8;
+                let mut expected = block_dims.clone();
+                expected[last] = if is_packed { (expected[last] * bits + 7) / 8 } else { expected[last] };
+                ensure!(
+                    given.shape() == &*expected,
+                    "the zero points {given} do not match the scales {scales}"
+                );
+                let taken = take(given, &block_picks)?;
+                spread(if is_packed { taken.unpack_codes(bits, block_dims[last])? } else { taken })?
+            }
+            None => Array::scalar(DType::U8, if dtype == DType::U8 { 1 << (bits - 1) } else { 0 })?,
+        };
+        let is_valid = is_valid.reshape(&[&[-1], &vec![1; last - axis][..]].concat())?;
+        let scales = spread(take(scales, &block_picks)?.keep_where(&is_valid, 0)?)?;
+        dequantize(&codes, &zero_points, &scales)?.reshape(&result)
+    })
+}

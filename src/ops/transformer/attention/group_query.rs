@@ -1,0 +1,196 @@
+//! `GroupQueryAttention`: rotation, the cache update and attention in one node.
+
+use super::core::{Attention, Extent, Stage, scale_attribute};
+use crate::mlx::Patch;
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, merge_heads, positive, runs, split_heads};
+use crate::ops::prelude::*;
+use crate::ops::transformer::rotary::rotation::{Positions, Rotation};
+
+pub const OPERATORS: &[Operator] = &[op("GroupQueryAttention", 1.., group_query_attention)
+    .domain(MICROSOFT)
+    .limits("No quantized cache, and no `sliding_window_cache`")];
+
+/// The queries, keys and values by head.
+#[derive(Clone, Copy)]
+struct Projections {
+    query: Operand<Array>,
+    /// Absent if `query` holds all three.
+    key_and_value: Option<[Operand<Array>; 2]>,
+    heads: i64,
+    key_heads: i64,
+    /// For the queries and for the keys, a gain and an epsilon.
+    norms: Option<[(Operand<Array>, f32); 2]>,
+}
+
+impl Projections {
+    fn bind(node: &mut Binder) -> Result<Self> {
+        let epsilon = node.attr_or("qk_norm_epsilon", 1e-6)?;
+        let epsilons = [node.attr_or("q_norm_epsilon", epsilon)?, node.attr_or("k_norm_epsilon", epsilon)?];
+        Ok(Self {
+            query: node.tensor(0, UP_TO_FLOAT32)?,
+            key_and_value: optional_pair(node, 1)?,
+            heads: positive(node, "num_heads")?,
+            key_heads: positive(node, "kv_num_heads")?,
+            norms: optional_pair(node, 14)?.map(|[q, k]| [(q, epsilons[0]), (k, epsilons[1])]),
+        })
+    }
+
+    fn rotated(&self, frame: &Frame, rotate: impl Fn(&Array) -> Result<Array>) -> Result<[Array; 3]> {
+        let Self { heads, key_heads, .. } = *self;
+        let [q, k, v] = match self.key_and_value {
+            Some([k, v]) => [
+                split_heads(&frame[self.query], heads)?,
+                split_heads(&frame[k], key_heads)?,
+                split_heads(&frame[v], key_heads)?,
+            ],
+            None => {
+                let all = split_heads(&frame[self.query], heads + 2 * key_heads)?;
+                let (both, v) =
+                    (all.part(1, 0, heads + key_heads)?, all.part(1, heads + key_heads, key_heads)?);
+                if self.norms.is_none() {
+                    let both = rotate(&both)?;
+                    return Ok([both.part(1, 0, heads)?, both.part(1, heads, key_heads)?, v]);
+                }
+                [both.part(1, 0, heads)?, both.part(1, heads, key_heads)?, v]
+            }
+        };
+        let finish = |x: &Array, index: usize| match self.norms.map(|norms| norms[index]) {
+            Some((gain, epsilon)) => rotate(&x.rms_norm(Some(&frame[gain]), epsilon)?),
+            None => rotate(x),
+        };
+        Ok([finish(&q, 0)?, finish(&k, 1)?, v])
+    }
+}
+
+/// Two neighbouring inputs that come together or not at all.
+pub(super) fn optional_pair(node: &mut Binder, index: usize) -> Result<Option<[Operand<Array>; 2]>> {
+    let pair =
+        |node: &mut Binder| Ok([node.tensor(index, UP_TO_FLOAT32)?, node.tensor(index + 1, UP_TO_FLOAT32)?]);
+    (node.has(index) || node.has(index + 1)).then(|| pair(node)).transpose()
+}
+
+/// A cache of `capacity` rows: `past`, with the first rows of `new` where each write says, as the
+/// position and the count for one batch entry.
+fn updated(past: Option<&Array>, new: &Array, writes: &[(i64, i64)], capacity: i64) -> Result<Array> {
+    let [batch, heads, length, size] = new.dims()?;
+    let past = past.map_or_else(|| new.part(2, 0, 0), |past| Ok(past.clone()))?;
+    let held = past.dim(2)?;
+    ensure!(past.shape() == [batch, heads, held, size], "the cache {past} does not fit the new rows {new}");
+    for &(position, count) in writes {
+        ensure!(position <= held, "the cache {past} does not hold {position} earlier tokens");
+        ensure!(
+            position + count <= capacity,
+            "a cache of {capacity} rows has no room for {count} after {position}"
+        );
+    }
+    if held + length == capacity && length > 0 && writes.iter().all(|&write| write == (held, length)) {
+        // The first rows would otherwise stay a view, and keep the whole projection until the run ends.
+        return if held == 0 { new.contiguous() } else { Array::concat(&[&past.part(2, 0, held)?, new], 2) };
+    }
+    let patch = |(&(position, count), entry, entries): (&(i64, i64), i64, i64)| {
+        Ok(Patch {
+            start: Shape::from_slice(&[entry, 0, position, 0]),
+            rows: new.part(0, entry, entries)?.part(2, 0, count)?,
+        })
+    };
+    let roomy = if held < capacity {
+        past.part(2, 0, held)?.pad(&[(0, 0), (0, 0), (0, capacity - held), (0, 0)], 0)?
+    } else {
+        past
+    };
+    roomy.with_patches(runs(writes).map(patch).collect::<Result<_>>()?)
+}
+
+fn group_query_attention(node: &mut Binder) -> Bound {
+    let (projections, past) = (Projections::bind(node)?, optional_pair(node, 3)?);
+    let (last_positions, total, counts) = (node.ints(5)?, node.ints(6)?, node.optional_ints(16)?);
+    let (bias, sinks) = (node.optional_tensor(10, UP_TO_FLOAT32)?, node.optional_tensor(11, UP_TO_FLOAT32)?);
+    let (scale, softcap) = (scale_attribute(node)?, node.attr_or("softcap", 0f32)?.max(0.0));
+    let before =
+        Some(node.attr_or("local_window_size", -1i64)?).filter(|&size| size >= 0).map(|size| size - 1);
+    let after = node.attr_or("causal", true)?.then_some(0);
+    let is_smooth = node.attr_or("smooth_softmax", 0i64)? == 1;
+    let stage = match node.attr_or("qk_output", 0i64)? {
+        1 => node.wants_output(3).then_some(Stage::Masked),
+        2 => node.wants_output(3).then_some(Stage::Weights),
+        _ => None,
+    };
+    node.wants_output(2);
+    ensure!(!node.attr_or("sliding_window_cache", false)?, "sliding_window_cache is not supported");
+    node.choice("k_quant_type", &[("NONE", ())])?;
+    node.choice("v_quant_type", &[("NONE", ())])?;
+    node.ignore_attr("kv_cache_bit_width");
+
+    let interleaved = node.attr_or("rotary_interleaved", false)?;
+    let rotation =
+        node.attr_or("do_rotary", false)?.then(|| Rotation::bind(node, 7, interleaved)).transpose()?;
+    let positions = if rotation.is_some() { node.optional_tensor(9, INDEX)? } else { None };
+    (7..=9).for_each(|index| node.ignore_input(index));
+
+    let lowering = node.computes(move |frame| {
+        let [batch, length, _] = frame[projections.query].dims()?;
+        let (last_positions, counts) = (&frame[last_positions], frame.get(counts));
+        let &[total @ 1..=0x7fff_ffff] = frame[total].as_slice() else {
+            bail!("total_sequence_length must be one positive number")
+        };
+        let capacity = past.map_or(Ok(0), |[keys, _]| frame[keys].dim(2))?.max(total);
+        ensure!(
+            last_positions.len() as i64 == batch && counts.is_none_or(|counts| counts.len() as i64 == batch),
+            "there must be a length for each of {batch} sequences"
+        );
+        let extent = |(entry, &last): (usize, &i64)| {
+            ensure!((0..capacity).contains(&last), "seqlens_k[{entry}] = {last} is outside [0, {capacity})");
+            let most = length.min(last + 1);
+            let count = counts.map_or(most, |counts| counts[entry]);
+            ensure!((0..=most).contains(&count), "query_seqlens[{entry}] = {count} is outside [0, {most}]");
+            Ok(Extent { first: last + 1 - count, keys: last + 1 })
+        };
+        let extents: Vec<_> = last_positions.iter().enumerate().map(extent).try_collect()?;
+
+        let firsts = extents.iter().map(|extent| extent.first).collect_vec();
+        let [q, k, v] = projections.rotated(frame, |x| {
+            let Some(rotation) = rotation else { return Ok(x.clone()) };
+            let rotate =
+                |positions: Positions| rotation.apply(frame, x, rotation.width(frame)?, Some(positions));
+            match frame.get(positions) {
+                None => rotate(Positions::From(&firsts)),
+                // A first prompt counts up from the first position given.
+                Some(given) if total == length && counts.is_none() => {
+                    let flat = given.reshape(&[-1])?.part(0, 0, 1)?;
+                    match given.is_on_host() {
+                        true => rotate(Positions::From(&given.read_back()?.ints()[..1])),
+                        false => rotate(Positions::After(&flat)),
+                    }
+                }
+                Some(given) => rotate(Positions::Each(&given.part(1, 0, length)?)),
+            }
+        })?;
+
+        // A layer that shares another's cache brings no keys of its own.
+        let added = k.dim(2)?;
+        ensure!(added == length || added == 0, "the keys {k} do not match the queries {q}");
+        let write = |extent: &Extent| {
+            (extent.first, if counts.is_some() { added.min(extent.keys - extent.first) } else { added })
+        };
+        let writes = extents.iter().map(write).collect_vec();
+        let keys = updated(past.map(|[keys, _]| &frame[keys]), &k, &writes, capacity)?;
+        let values = updated(past.map(|[_, values]| &frame[values]), &v, &writes, capacity)?;
+
+        let zeros = is_smooth.then(|| Array::full(&[projections.heads], q.dtype(), 0)).transpose()?;
+        let (mask, sinks) = (frame.get(bias), frame.get(sinks).or(zeros.as_ref()));
+        let attention = Attention { scale, softcap, before, after, mask, sinks, may_hide_all: false };
+        let in_use =
+            |cache: &Array| if stage.is_some() { cache.part(2, 0, total) } else { Ok(cache.clone()) };
+        let mut results = attention.apply([&q, &in_use(&keys)?, &in_use(&values)?], &extents, stage)?;
+        results.splice(..1, [merge_heads(&results[0])?, keys, values]);
+        if stage == Some(Stage::Masked) {
+            // Hidden keys are reported as zero.
+            results[3] = results[3].keep_where(&results[3].not_equal(f32::NEG_INFINITY)?, 0)?;
+        }
+        Ok(results)
+    })?;
+    Ok(match past {
+        Some([keys, values]) => lowering.updating(keys, 1).updating(values, 2),
+        None => lowering,
+    })
+}

@@ -1,0 +1,6 @@
+//! The attention operators, and the one computation that they share.
+
+pub mod core;
+pub mod group_query;
+pub mod multi_head;
+pub mod onnx;

@@ -1,0 +1,73 @@
+//! The standard's `Attention`.
+
+use super::core::{Attention, Extent, Stage};
+use super::group_query::optional_pair;
+use crate::ops::common::{UP_TO_FLOAT32, merge_heads, split_heads};
+use crate::ops::prelude::*;
+
+pub const OPERATORS: &[Operator] =
+    &[op("Attention", 23.., attention).limits("Not float64; the softmax is always in float32")];
+
+fn attention(node: &mut Binder) -> Bound {
+    let (q, k, v) =
+        (node.tensor(0, UP_TO_FLOAT32)?, node.tensor(1, UP_TO_FLOAT32)?, node.tensor(2, UP_TO_FLOAT32)?);
+    let (mask, past, lengths) =
+        (node.optional_tensor(3, NATIVE)?, optional_pair(node, 4)?, node.optional_ints(6)?);
+    ensure!(past.is_none() || lengths.is_none(), "nonpad_kv_seqlen cannot be combined with a past");
+    let (heads, key_heads) = (node.attr_or("q_num_heads", 0)?, node.attr_or("kv_num_heads", 0)?);
+    let (scale, softcap) = (node.optional_attr("scale")?, node.attr_or("softcap", 0f32)?.max(0.0));
+    let mut window = |name| {
+        let size = node.attr_or(name, -1i64)?;
+        ensure!(size >= -1, "{name} = {size} is out of range");
+        Ok(Some(size).filter(|&size| size >= 0))
+    };
+    let (before, after) = (window("left_window_size")?, window("right_window_size")?);
+    let after = if node.attr_or("is_causal", false)? { Some(0) } else { after };
+    let stages = [Stage::Scaled, Stage::Capped, Stage::Masked, Stage::Weights];
+    let stage = stages.get(node.attr_or("qk_matmul_output_mode", 0i64)? as usize);
+    let stage =
+        Some(*stage.context("qk_matmul_output_mode is out of range")?).filter(|_| node.wants_output(3));
+    node.ignore_attr("softmax_precision");
+
+    node.computes(move |frame| {
+        let is_split = frame[q].rank() == 4;
+        let by_head = |x: &Array, heads| {
+            if is_split { x.dims::<4>().map(|_| x.clone()) } else { split_heads(x, heads) }
+        };
+        let (q, mut k, mut v) =
+            (by_head(&frame[q], heads)?, by_head(&frame[k], key_heads)?, by_head(&frame[v], key_heads)?);
+        let mut first = 0;
+        if let Some([keys, values]) = past {
+            first = frame[keys].dim(2)?;
+            (k, v) = (Array::concat(&[&frame[keys], &k], 2)?, Array::concat(&[&frame[values], &v], 2)?);
+        }
+        let ([batch, _, queries, _], length) = (q.dims()?, k.dim(2)?);
+        let additive =
+            |mask: &Array| if mask.dtype() == DType::Bool { Ok(mask.clone()) } else { mask.cast(q.dtype()) };
+        let mask = frame.get(mask).map(|mask| additive(&mask.with_rank(4)?)).transpose()?;
+        // A short mask hides the keys past its end.
+        let covered = mask.as_ref().map_or(Ok(length), |mask| mask.dim(3))?;
+        ensure!(covered <= length, "the mask covers {covered} keys, but there are {length}");
+        let extent = |&keys: &i64| {
+            ensure!((0..=length).contains(&keys), "nonpad_kv_seqlen {keys} is outside [0, {length}]");
+            Ok(Extent { first: keys - queries, keys: keys.min(covered) })
+        };
+        let extents = match frame.get(lengths) {
+            Some(lengths) => lengths.iter().map(extent).try_collect()?,
+            None => vec![Extent { first, keys: covered }; batch as usize],
+        };
+        let attention = Attention {
+            scale,
+            softcap,
+            before,
+            after,
+            mask: mask.as_ref(),
+            may_hide_all: mask.is_some(),
+            sinks: None,
+        };
+        let mut results = attention.apply([&q, &k, &v.cast(q.dtype())?], &extents, stage)?;
+        let y = if is_split { results[0].clone() } else { merge_heads(&results[0])? };
+        results.splice(..1, [y, k, v]);
+        Ok(results)
+    })
+}

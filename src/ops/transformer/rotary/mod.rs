@@ -1,0 +1,4 @@
+//! Rotary position embedding.
+
+pub mod operators;
+pub mod rotation;

@@ -1,0 +1,6 @@
+//! Resizing, sampling and detection.
+
+pub mod grid;
+pub mod nms;
+pub mod resize;
+pub mod roi;
