@@ -27,7 +27,7 @@ use std::panic::{UnwindSafe, catch_unwind};
 use anyhow::{Context, Result};
 use ort_sys::{OrtApiBase, OrtLogger, OrtStatusPtr};
 
-use crate::mlx::tally;
+use crate::mlx::counters;
 use crate::report::MemoryStats;
 use crate::sys::ep::OrtEpFactory;
 
@@ -87,7 +87,7 @@ pub extern "C" fn OrtMlxGetCounter(
     value: Option<&mut u64>,
 ) -> c_int {
     let (Some((label, counter)), Some(name), Some(value)) =
-        (tally::COUNTERS.get(index as usize), name, value)
+        (counters::COUNTERS.get(index as usize), name, value)
     else {
         return 1;
     };

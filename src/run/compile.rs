@@ -13,7 +13,7 @@ use super::segment::{Segment, Sighting, Signature};
 use super::step::{Fetch, Slot};
 use crate::bind::Need;
 use crate::ir::{Tensor, ValueId};
-use crate::mlx::{self, Array, Check, tally};
+use crate::mlx::{self, Array, Check, counters};
 
 /// How many sightings, and how many traces, are kept for each step that starts a segment.
 const KEPT: usize = 8;
@@ -126,7 +126,7 @@ impl<'a> Compiler<'a> {
             }
         }
         mlx::take_effects();
-        Some(Given { inputs, exposed, kernels_before: tally::KERNELS.get() })
+        Some(Given { inputs, exposed, kernels_before: counters::KERNELS.get() })
     }
 
     /// Call it once the step is built. `None` if a replay would do the step's work less well, or
@@ -146,7 +146,7 @@ impl<'a> Compiler<'a> {
             steps: index..index + 1,
             inputs: given.inputs,
             bytes: step_cost(bytes),
-            kernels: tally::KERNELS.get() - given.kernels_before,
+            kernels: counters::KERNELS.get() - given.kernels_before,
         })
     }
 

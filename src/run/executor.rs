@@ -11,7 +11,7 @@ use super::pacer::Pacer;
 use super::step::{Slot, Step};
 use crate::bind::{Datum, RunBody};
 use crate::ir::{Tensor, ValueId};
-use crate::mlx::{Array, tally};
+use crate::mlx::{Array, counters};
 use crate::planner::{Detach, InPlace, worth_detaching};
 
 /// The bodies of one step.
@@ -85,7 +85,7 @@ pub(super) fn execute(
             None => {
                 let given = compiler.as_ref().and_then(|compiler| compiler.before(next, &slots));
                 step.build(plan, &mut slots, &Bodies { programs: &step.bodies, pacer })?;
-                let bytes = tally::take_built().total_bytes;
+                let bytes = counters::take_built().total_bytes;
                 let sighting = compiler.as_ref().zip(given);
                 let sighting =
                     sighting.and_then(|(compiler, given)| compiler.accept(next, given, &slots, bytes));

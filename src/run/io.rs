@@ -12,7 +12,7 @@ use super::pacer::Pacer;
 use super::{Program, executor};
 use crate::bind::Datum;
 use crate::ir::Shape;
-use crate::mlx::{Array, Loans, Memory, tally};
+use crate::mlx::{Array, Loans, Memory, counters};
 use crate::ort::{Context, Input};
 use crate::planner::InPlace;
 use crate::trace;
@@ -53,8 +53,8 @@ pub fn run(program: &Program, context: &Context) -> Result<()> {
     // Declared first and so dropped last: after `loans` has waited for the device, also on errors.
     let mut pins = HashMap::new();
     let loans = Loans::default();
-    let clock = (tally::BuildClock::start(), trace::span("build"));
-    tally::take_built();
+    let clock = (counters::BuildClock::start(), trace::span("build"));
+    counters::take_built();
 
     let lent = lend(program, context, &loans)?;
     let mut by_value: HashMap<_, _> = program.flow.inputs.iter().copied().zip(lent.iter().cloned()).collect();

@@ -11,12 +11,12 @@ use super::step::{Slot, Step};
 use super::{Program, io};
 use crate::bind::Datum;
 use crate::ir::shape;
-use crate::mlx::{self, Loans, tally};
+use crate::mlx::{self, Loans, counters};
 use crate::ort::Context;
 use crate::planner::{Footprint, Sizes};
 
 /// The bytes of each step's results, and what its kernels allocate.
-type Notes = HashMap<*const Step, (Vec<Option<u64>>, tally::Built)>;
+type Notes = HashMap<*const Step, (Vec<Option<u64>>, counters::Built)>;
 
 thread_local! {
     static NOTES: RefCell<Option<Notes>> = const { RefCell::new(None) };
@@ -29,7 +29,7 @@ pub(super) fn note(step: &Step, slots: &[Slot]) {
         let bytes =
             |datum: &Datum| Some((shape::element_count(datum.shape()).ok()? * datum.dtype().size()) as u64);
         let results = written(step).map(|value| slots[value].datum().and_then(bytes)).collect();
-        notes.insert(step, (results, tally::built()));
+        notes.insert(step, (results, counters::built()));
     });
 }
 
@@ -59,7 +59,7 @@ pub fn measure(program: &Program, context: &Context) -> Result<Footprint> {
         let inputs = io::lend(program, context, &loans)?.into_iter().map(|(array, _)| array.into());
         let mut slots = start(program, inputs.collect())?;
         for (step, plan) in program.steps.iter().zip(&program.plan.steps) {
-            tally::take_built();
+            counters::take_built();
             // A step that cannot be built leaves its slots empty, and so do those that depend on it.
             let _ = step.build(plan, &mut slots, &NoBodies);
         }

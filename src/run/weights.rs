@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::bind::{Datum, Source};
 use crate::ir::{Constant, DType, Tensor};
-use crate::mlx::{self, Array, tally};
+use crate::mlx::{self, Array, counters};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -69,8 +69,8 @@ impl Weights {
             Source::Prepared { from, make, .. } => {
                 let arrays: Vec<_> =
                     from.iter().map(|source| self.find_or_load(source)?.array().cloned()).try_collect()?;
-                let prepared = tally::uncounted(|| evaluate(make(&arrays)));
-                tally::take_built();
+                let prepared = counters::uncounted(|| evaluate(make(&arrays)));
+                counters::take_built();
                 prepared?.into()
             }
         })

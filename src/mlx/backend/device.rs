@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::mlx::error::check;
+use crate::mlx::runtime::error::check;
 use crate::sys::mlx::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,5 +127,5 @@ pub(in crate::mlx) fn with<R>(device: Device, work: impl FnOnce() -> Result<R>) 
 /// Builds beneath the counted graph, as the plain CPU would: for making up a CPU kernel's weakness.
 pub(in crate::mlx) fn beneath<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     ensure!(Device::current() != Device::Gpu, "a CPU substitution was tried on the GPU");
-    crate::mlx::tally::uncounted(|| with(Device::Cpu, work))
+    crate::mlx::runtime::counters::uncounted(|| with(Device::Cpu, work))
 }

@@ -1,0 +1,96 @@
+//! Copies for kernels, and for callers, that cannot take an array as it happens to lie in memory.
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use crate::ir::Shape;
+use crate::mlx::Array;
+use crate::mlx::array::guard;
+use crate::mlx::backend::quirks;
+use crate::sys::mlx::*;
+
+/// CUDA's limit on a grid's second and third axes, which MLX does not check.
+const MOST_BLOCKS: i64 = 65535;
+
+/// The kernel for sorted experts on the newest Apple chips counts rows in 16 bits. CUDA's allow more.
+pub(in crate::mlx) const MOST_ROWS: i64 = 1 << 15;
+
+/// The fewest columns in one block of CUDA's transposing copy.
+const BLOCK_COLUMNS: i64 = 32;
+
+impl Array {
+    fn is_row_major(&self) -> bool {
+        self.is_on_host() || self.lineage().fills_buffer
+    }
+
+    /// Row-major, for a kernel that misreads other strides. That seldom takes a copy, so none is counted.
+    pub(in crate::mlx) fn dense(&self) -> Result<Self> {
+        if self.is_row_major() {
+            Ok(self.clone())
+        } else if self.is_too_wide_to_transpose() {
+            self.copied()
+        } else {
+            view!(mlx_contiguous(self.raw(), false))
+        }
+    }
+
+    /// The elements in row-major order, in a buffer not much larger than they need.
+    pub fn contiguous(&self) -> Result<Self> {
+        guard::fits_in_memory(self.nbytes())?;
+        let is_uncounted_copy = self.lineage().transpose_of.is_some() && !self.is_too_wide_to_transpose();
+        if is_uncounted_copy { self.dense()?.launched() } else { self.dense() }
+    }
+
+    pub(in crate::mlx) fn is_too_wide_to_transpose(&self) -> bool {
+        let columns = || self.shape().iter().skip_while(|&&dim| dim == 1).skip(1).product::<i64>();
+        let is_wide = self.lineage().transpose_of.is_some() && columns() > MOST_BLOCKS * BLOCK_COLUMNS;
+        quirks::TRANSPOSE_WIDTH_LIMIT.needs_detour(is_wide)
+    }
+
+    /// Whether the elements are known to be row-major, and as aligned as a GPU's kernels assume.
+    fn is_aligned(&self) -> bool {
+        self.is_row_major() || self.is_cache()
+    }
+
+    /// For GPU kernels that go wrong on a slice, which [`Self::dense`] may leave where it is.
+    pub(in crate::mlx) fn aligned(&self) -> Result<Self> {
+        if self.is_aligned() { Ok(self.clone()) } else { self.copied() }
+    }
+
+    /// For the kernels that load several elements at a time without checking their alignment.
+    pub(in crate::mlx) fn with_aligned_loads(&self) -> Result<Self> {
+        if quirks::ALIGNED_LOADS.needs_detour(!self.is_aligned()) { self.copied() } else { Ok(self.clone()) }
+    }
+
+    /// Notes that this update or reshape of `original` has its buffer, or a new one like it.
+    pub(in crate::mlx) fn laid_out_like(self, original: &Self) -> Self {
+        self.with_lineage(|lineage| lineage.fills_buffer = original.is_row_major())
+    }
+
+    /// MLX's own copy shares the buffer, but a join never does. Not for scalars.
+    pub(in crate::mlx) fn copied(&self) -> Result<Self> {
+        let mut no_rows = Shape::from_slice(self.shape());
+        no_rows[0] = 0;
+        Self::joined([self, &Self::filled(self.dtype(), &no_rows, |_| Ok(()))?], 0)
+    }
+
+    /// Whether a sort or a gathered product of `count` rows needs [`Self::in_batches`].
+    pub(in crate::mlx) fn needs_batches(count: usize) -> bool {
+        quirks::ROW_LIMIT.needs_detour(count > MOST_ROWS as usize)
+    }
+
+    /// Applies `f` to as many rows of each operand at a time as every GPU takes, and joins the results.
+    pub(in crate::mlx) fn in_batches<const N: usize>(
+        operands: [&Self; N],
+        f: impl Fn([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        let rows = operands[0].dim(0)?;
+        let batch = |first: i64| {
+            let part = |operand: &&Self| operand.part(0, first, MOST_ROWS.min(rows - first));
+            let parts: Vec<_> = operands.iter().map(part).try_collect()?;
+            f(std::array::from_fn(|index| &parts[index]))
+        };
+        let results: Vec<_> = (0..rows).step_by(MOST_ROWS as usize).map(batch).try_collect()?;
+        Self::concat(&results.iter().collect_vec(), 0)
+    }
+}

@@ -1,0 +1,173 @@
+//! Caches: large buffers of the caller's, of which a run reads the part in use and replaces a few rows.
+//!
+//! MLX writes the rows in place where it can. Otherwise an update stays unevaluated: readers take
+//! the part that they need with [`Array::part`], and the host stores the rows after the run. Neither
+//! way touches the rest of the buffer.
+
+use std::{ptr, slice};
+
+use anyhow::{Result, ensure};
+use itertools::{Itertools, izip};
+
+use crate::ir::shape::Span;
+use crate::ir::{DType, Shape};
+use crate::mlx::runtime::counters;
+use crate::mlx::{Array, Loans, Memory};
+
+/// MLX overwrites an array only if its buffer is at most this much larger. The whole pages that
+/// Metal wraps can exceed that.
+const MOST_DONATED_SLACK: usize = 16 << 10;
+
+/// New elements, and the index of the first of them in the cache.
+#[derive(Clone)]
+pub struct Patch {
+    pub start: Shape,
+    pub rows: Array,
+}
+
+pub(in crate::mlx) enum Cache {
+    /// Wrapped, and MLX overwrites it once nothing else holds it.
+    Writable,
+    /// Wrapped, at this address, but MLX would copy all of it to update it.
+    ReadOnly(*const u8),
+    /// At this address, where the device cannot reach. Evaluating the array copies all of it.
+    Remote(*const u8),
+    /// One of the last two with new rows. Evaluating the array copies all of it.
+    Patched(Array, Vec<Patch>),
+}
+
+/// Calls `copy` with the offset of each run of bytes that `spans` cover in a row-major `dims`, the
+/// offset in a row-major array of those elements alone, and the length.
+fn for_each_run(dims: &[i64], spans: &[Span], dtype: DType, mut copy: impl FnMut(usize, usize, usize)) {
+    let inner = (0..dims.len()).rfind(|&axis| spans[axis].len != dims[axis]).unwrap_or(0);
+    let stride = dims[inner + 1..].iter().product::<i64>() as usize * dtype.size();
+    let length = spans[inner].len as usize * stride;
+    let outer = spans[..inner].iter().map(|span| span.start..span.start + span.len);
+    for (run, index) in outer.multi_cartesian_product().enumerate() {
+        let row =
+            index.iter().chain([&spans[inner].start]).zip(dims).fold(0, |flat, (at, dim)| flat * dim + at);
+        copy(row as usize * stride, run * length, length);
+        counters::COPIED_BYTES.add(length);
+    }
+}
+
+impl Patch {
+    fn spans(&self) -> Vec<Span> {
+        self.start.iter().zip(self.rows.shape()).map(|(&start, &len)| Span::new(start, len)).collect()
+    }
+
+    /// The part within `spans`, placed relative to them.
+    fn clipped(&self, spans: &[Span]) -> Result<Self> {
+        let (mut start, mut kept) = (Shape::new(), Vec::new());
+        for (&first, &len, span) in izip!(&self.start, self.rows.shape(), spans) {
+            let (low, high) = (first.max(span.start), (first + len).min(span.start + span.len));
+            start.push(low - span.start);
+            kept.push(Span::new(low - first, (high - low).max(0)));
+        }
+        Ok(Self { start, rows: self.rows.slice(&kept)? })
+    }
+
+    /// Writes the evaluated rows into `target`, which holds a cache of `dims`.
+    pub fn store(&self, dims: &[i64], target: Memory) -> Result<()> {
+        let rows = self.rows.to_tensor()?;
+        for_each_run(dims, &self.spans(), self.rows.dtype(), |to, from, length| {
+            let (source, target) = (&rows.bytes()[from..][..length], &target[to..][..length]);
+            // SAFETY: both have this length, and cells may be written.
+            unsafe { ptr::copy(source.as_ptr(), target.as_ptr().cast_mut().cast(), length) };
+        });
+        Ok(())
+    }
+}
+
+impl<'a> Loans<'a> {
+    /// Like [`Self::borrow`], for an input that the run updates.
+    pub fn cache(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
+        if dtype.bits() < 8 || dims.is_empty() || memory.is_empty() {
+            return self.copy(dtype, dims, memory);
+        }
+        let address = memory.as_ptr().cast();
+        let (array, cache) = match self.wrap(dtype, dims, memory)? {
+            Some((array, span)) if span <= memory.len() + MOST_DONATED_SLACK => (array, Cache::Writable),
+            Some((array, _)) => (array, Cache::ReadOnly(address)),
+            None => (self.copy_on_demand(dtype, dims, memory)?, Cache::Remote(address)),
+        };
+        Ok(array.with_lineage(|lineage| lineage.cache = Some(cache)))
+    }
+}
+
+impl Array {
+    fn with_each(&self, patches: &[Patch]) -> Result<Self> {
+        let mut written = patches.iter().filter(|patch| patch.rows.size() > 0);
+        written.try_fold(self.clone(), |cache, patch| cache.with_slice(&patch.spans(), &patch.rows))
+    }
+
+    /// A cache with new rows. Read it through [`Self::part`].
+    pub fn with_patches(&self, mut patches: Vec<Patch>) -> Result<Self> {
+        patches.retain(|patch| patch.rows.size() > 0);
+        match self.lineage().cache {
+            Some(Cache::Writable) => counters::unallocated(|| self.with_each(&patches)),
+            Some(Cache::ReadOnly(_) | Cache::Remote(_)) if !patches.is_empty() => {
+                let whole = counters::unallocated(|| counters::uncounted(|| self.with_each(&patches)))?;
+                let cache = Some(Cache::Patched(self.clone(), patches));
+                Ok(whole.with_lineage(|lineage| (lineage.cache, lineage.fills_buffer) = (cache, false)))
+            }
+            _ => self.with_each(&patches),
+        }
+    }
+
+    /// Like [`Self::slice_axis`] with a step of one, but never at the cost of a whole cache.
+    pub fn part(&self, axis: i64, start: i64, len: i64) -> Result<Self> {
+        let is_deferred = matches!(self.lineage().cache, Some(Cache::Patched(..) | Cache::Remote(_)));
+        if start == 0 && len == self.dim(axis)? && !is_deferred {
+            return Ok(self.clone());
+        }
+        let (mut spans, span) = (Span::whole(self.shape()), Span::new(start, len));
+        ensure!(span.fits(self.dim(axis)?), "{self} has no {len} rows from {start} on");
+        spans[self.axis(axis)?] = span;
+        match &self.lineage().cache {
+            Some(Cache::Patched(cache, patches)) => {
+                let clipped: Vec<_> = patches.iter().map(|patch| patch.clipped(&spans)).try_collect()?;
+                cache.part(axis, start, len)?.with_each(&clipped)
+            }
+            &Some(Cache::Remote(address)) if len > 0 => {
+                // SAFETY: the loan outlasts this array, and nothing writes the bytes during the run.
+                let source = unsafe { slice::from_raw_parts(address, self.nbytes()) };
+                Self::filled(self.dtype(), &spans.iter().map(|span| span.len).collect::<Shape>(), |bytes| {
+                    for_each_run(self.shape(), &spans, self.dtype(), |from, to, length| {
+                        bytes[to..][..length].copy_from_slice(&source[from..][..length]);
+                    });
+                    Ok(())
+                })
+            }
+            _ => self.slice(&spans),
+        }
+    }
+
+    /// What to evaluate in this array's place, before anyone has asked for all of it.
+    pub fn worth_evaluating(&self) -> impl Iterator<Item = &Self> {
+        let (whole, patches) = match &self.lineage().cache {
+            Some(Cache::Patched(_, patches)) => (None, patches.as_slice()),
+            // An evaluation holds its arrays until the device gets to it, and MLX copies a held buffer
+            // to update it.
+            Some(_) => (None, [].as_slice()),
+            None => (Some(self), [].as_slice()),
+        };
+        whole.into_iter().chain(patches.iter().map(|patch| &patch.rows))
+    }
+
+    /// The row-major rows that make `target` equal to this array, if it holds the rest already.
+    pub fn patches_for(&self, target: Memory) -> Result<Option<Vec<Patch>>> {
+        let (cache, patches) = match &self.lineage().cache {
+            Some(Cache::Patched(cache, patches)) => (cache, patches.as_slice()),
+            _ => (self, [].as_slice()),
+        };
+        let is_target =
+            |address| ptr::eq(address, target.as_ptr().cast::<u8>()) && target.len() == self.nbytes();
+        if !matches!(cache.lineage().cache, Some(Cache::ReadOnly(at) | Cache::Remote(at)) if is_target(at)) {
+            return Ok(None);
+        }
+        let row_major =
+            |patch: &Patch| Ok(Patch { start: patch.start.clone(), rows: patch.rows.contiguous()? });
+        patches.iter().map(row_major).collect::<Result<_>>().map(Some)
+    }
+}

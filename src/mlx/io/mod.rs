@@ -1,0 +1,4 @@
+//! Moving bytes between the caller's memory and MLX's.
+
+pub mod kv_cache;
+pub mod transfer;

@@ -1,0 +1,196 @@
+//! Convolutions and sliding windows, on channels-last arrays: `[batch, spatial..., channels]`.
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use crate::ir::{DType, Shape, shape};
+use crate::mlx::array::guard;
+use crate::mlx::array::{narrow, narrow_all};
+use crate::mlx::backend::cpu;
+use crate::mlx::backend::quirks;
+use crate::mlx::runtime::counters;
+use crate::mlx::{Array, IntoArray};
+use crate::sys::mlx::*;
+
+/// How a window slides along one spatial axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Window {
+    pub size: i64,
+    pub stride: i64,
+    pub dilation: i64,
+    pub before: i64,
+    pub after: i64,
+}
+
+impl Window {
+    /// The distance from the first element to just past the last.
+    pub fn extent(&self) -> i64 {
+        (self.size - 1) * self.dilation + 1
+    }
+
+    fn has_gaps(&self) -> bool {
+        self.size > 1 && self.dilation > 1
+    }
+
+    /// How many windows fit on an axis of size `dim`.
+    pub fn count(&self, dim: i64) -> Result<i64> {
+        narrow_all(&[self.size, self.stride, self.dilation, self.before, self.after])?;
+        let valid =
+            self.size > 0 && self.stride > 0 && self.dilation > 0 && self.before >= 0 && self.after >= 0;
+        ensure!(valid, "{self:?} is not a valid window");
+        let padded = i64::from(narrow(dim + self.before + self.after)?);
+        ensure!(
+            padded >= self.extent(),
+            "a window of {} does not fit an axis of {padded}, padding included",
+            self.extent()
+        );
+        Ok((padded - self.extent()) / self.stride + 1)
+    }
+}
+
+/// The outputs and channels that MLX would add for Metal's kernels, if we have to add them first.
+fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions: usize) -> Option<[i64; 2]> {
+    let (outputs, channels) = (weights.shape()[0], *weights.shape().last()?);
+    let extra = [if outputs <= 16 { 0 } else { outputs }, channels].map(|count| (-count).rem_euclid(16));
+    let would_pad = match windows {
+        [down, across] => {
+            let is_large = positions >= 256 && down.size * across.size >= 9 && channels > 4;
+            is_large && extra[0] == 0 && (down.stride, across.stride) == (1, 1)
+        }
+        _ => windows.len() == 3,
+    };
+    quirks::FREED_CONV_PADDING.needs_detour(would_pad && groups == 1 && extra != [0, 0]).then_some(extra)
+}
+
+impl Array {
+    fn window_counts(&self, windows: &[Window]) -> Result<Shape> {
+        ensure!(self.rank() == windows.len() + 2, "a window with {} axes does not fit {self}", windows.len());
+        windows.iter().zip(&self.shape()[1..]).map(|(window, &dim)| window.count(dim)).collect()
+    }
+
+    fn padded_for(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
+        let widths = windows.iter().map(|window| (window.before, window.after));
+        self.pad(&[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect_vec(), fill)
+    }
+
+    /// `[batch, positions..., window..., channels]`, with `fill` in the padding: a view, unless dilated.
+    pub fn windows(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
+        let counts = self.window_counts(windows)?;
+        let padded = self.padded_for(windows, fill)?;
+        let stride =
+            |axis: usize| padded.shape()[axis + 1..].iter().fold(1i64, |all, &dim| all.saturating_mul(dim));
+        let (mut dims, mut strides) = (vec![self.dim(0)?], vec![stride(0)]);
+        for (axis, window) in windows.iter().enumerate() {
+            dims.push(counts[axis]);
+            strides.push(stride(axis + 1).saturating_mul(window.stride));
+        }
+        for (axis, window) in windows.iter().enumerate() {
+            dims.push(window.size);
+            strides.push(stride(axis + 1).saturating_mul(window.dilation));
+        }
+        dims.push(self.dim(-1)?);
+        strides.push(1);
+        let view = padded.strided(&dims, &strides)?;
+        // MLX's reductions write past their result when dilated windows interleave in memory.
+        if windows.iter().any(Window::has_gaps) { view.contiguous()?.launched() } else { Ok(view) }
+    }
+
+    /// The shape that [`Self::conv`] gives, if its operands fit.
+    pub(in crate::mlx) fn conv_shape(
+        &self,
+        weights: &Self,
+        windows: &[Window],
+        groups: i64,
+    ) -> Result<Vec<i64>> {
+        let counts = self.window_counts(windows)?;
+        let outputs = weights.dim(0)?;
+        let fits = weights.rank() == self.rank()
+            && windows.iter().zip(&weights.shape()[1..]).all(|(window, &size)| window.size == size)
+            && groups > 0
+            && outputs % groups == 0
+            && weights.dim(-1)?.checked_mul(groups) == Some(self.dim(-1)?);
+        ensure!(fits, "channels-last weights {weights} in {groups} groups do not fit the input {self}");
+        Ok([&[self.dim(0)?], &*counts, &[outputs]].concat())
+    }
+
+    /// Matrices whose product is a non-empty convolution, as `[groups, positions, outputs / groups]`.
+    pub(in crate::mlx) fn unfolded(
+        &self,
+        weights: &Self,
+        windows: &[Window],
+        groups: i64,
+        fill: impl IntoArray,
+    ) -> Result<(Self, Self)> {
+        let (channels, patch) = (weights.dim(-1)?, weights.size() as i64 / weights.dim(0)?);
+        let patches = self.windows(windows, fill)?.reshape(&[-1, patch / channels, groups, channels])?;
+        let rows = patches.move_axis(2, 0)?.reshape(&[groups, -1, patch])?;
+        Ok((rows, weights.reshape(&[groups, -1, patch])?.matrix_transpose()?))
+    }
+
+    /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
+    pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
+        let (dims, outputs) = (self.conv_shape(weights, windows, groups)?, weights.dim(0)?);
+        if self.size() == 0 || weights.size() == 0 {
+            return Self::full(&dims, self.dtype(), 0);
+        }
+        if let Some(fast) = cpu::conv(self, weights, windows, &dims)? {
+            return Ok(fast);
+        }
+        let positions = shape::element_count(&dims[..dims.len() - 1])?;
+        let patch = weights.size() / outputs as usize;
+
+        let lacking = !(1..=3).contains(&windows.len()) || windows.len() == 3 && groups > 1;
+        let inexact = !self.dtype().is_float() || self.dtype() == DType::F64;
+        let mixes_in_groups = windows.len() == 2 && groups > 1 && weights.dim(-1)? > 1;
+        let slow = quirks::SLOW_CONV.is_present()
+            && (mixes_in_groups || windows.iter().any(|window| window.dilation > 1));
+        if lacking || inexact || slow {
+            let (rows, columns) = self.unfolded(weights, windows, groups, 0)?;
+            return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
+        }
+
+        if let Some([extra_outputs, extra_channels]) = padding_by_metal(weights, windows, groups, positions) {
+            let mut widths = vec![(0, 0); self.rank()];
+            widths[self.rank() - 1].1 = extra_channels;
+            let x = self.pad(&widths, 0)?;
+            widths[0].1 = extra_outputs;
+            return x.conv(&weights.pad(&widths, 0)?, windows, groups)?.part(-1, 0, outputs);
+        }
+        let unpadded =
+            || windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
+        let is_lopsided = windows.iter().any(|window| window.stride == 1 && window.before != window.after);
+        if quirks::SYMMETRIC_CONV_PADDING.needs_detour(is_lopsided) {
+            return self.padded_for(windows, 0)?.conv(weights, &unpadded(), groups);
+        }
+        let overruns = |(window, count): (&Window, &i64)| window.before > count * window.stride;
+        if quirks::CONV_PADDING_OVERRUN.is_present() && windows.iter().zip(&dims[1..]).any(overruns) {
+            return counters::uncounted(|| self.padded_for(windows, 0))?.conv(weights, &unpadded(), groups);
+        }
+        if quirks::CONV_PATCHES.is_present() {
+            let patches = positions.saturating_mul(patch).saturating_mul(4);
+            guard::fits_in_memory(patches)?;
+            counters::allocates(patches);
+        }
+        let column = |field: fn(&Window) -> i64| narrow_all(&windows.iter().map(field).collect::<Shape>());
+        let (stride, dilation) = (column(|window| window.stride)?, column(|window| window.dilation)?);
+        let (before, after, ones) =
+            (column(|window| window.before)?, column(|window| window.after)?, column(|_| 1)?);
+        let n = windows.len();
+        kernel!(mlx_conv_general(
+            self.raw(),
+            weights.raw(),
+            stride.as_ptr(),
+            n,
+            before.as_ptr(),
+            n,
+            after.as_ptr(),
+            n,
+            dilation.as_ptr(),
+            n,
+            ones.as_ptr(),
+            n,
+            narrow(groups)?,
+            false
+        ))
+    }
+}

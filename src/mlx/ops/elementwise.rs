@@ -1,0 +1,214 @@
+//! Broadcasting arithmetic, comparison and conversion.
+
+use anyhow::Result;
+
+use crate::ir::DType;
+use crate::mlx::array::raw_dtype;
+use crate::mlx::backend::cpu;
+use crate::mlx::{Array, IntoArray, fused};
+use crate::sys::mlx::*;
+
+/// Methods that are one MLX call. `=> f` names the float64 function to use in its place, where
+/// MLX's has only float32 accuracy.
+macro_rules! unary {
+    ($($method:ident: $function:ident $(=> $exact:path)?,)*) => {$(
+        pub fn $method(&self) -> Result<Self> {
+            Self::in_memory_order([self], |[x]| {
+                $(if x.dtype() == DType::F64 {
+                    return x.map_f64($exact);
+                })?
+                cpu::unary(stringify!($method), x)?.map_or_else(|| kernel!($function(x.raw())), Ok)
+            })
+        }
+    )*};
+}
+
+macro_rules! binary {
+    ($($visibility:vis $method:ident: $function:ident,)*) => {$(
+        $visibility fn $method(&self, other: impl IntoArray) -> Result<Self> {
+            let other = other.into_array(self.dtype())?;
+            Self::in_memory_order([self, &other], |[a, b]| {
+                cpu::binary(stringify!($method), a, b)?.map_or_else(|| kernel!($function(a.raw(), b.raw())), Ok)
+            })
+        }
+    )*};
+}
+
+unsafe fn round_to_even(result: *mut mlx_array, x: mlx_array, stream: mlx_stream) -> i32 {
+    // SAFETY: the caller's handles pass straight through.
+    unsafe { mlx_round(result, x, 0, stream) }
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + libm::exp(-x))
+}
+
+impl Array {
+    unary! {
+        abs: mlx_abs,
+        acos: mlx_arccos,
+        acosh: mlx_arccosh,
+        asin: mlx_arcsin,
+        asinh: mlx_arcsinh,
+        atan: mlx_arctan,
+        atanh: mlx_arctanh,
+        bit_not: mlx_bitwise_invert,
+        ceil: mlx_ceil,
+        cos: mlx_cos => libm::cos,
+        cosh: mlx_cosh,
+        erf: mlx_erf => libm::erf,
+        exp: mlx_exp => libm::exp,
+        expm1: mlx_expm1 => libm::expm1,
+        floor: mlx_floor,
+        log: mlx_log,
+        log1p: mlx_log1p => libm::log1p,
+        neg: mlx_negative,
+        not: mlx_logical_not,
+        round: round_to_even,
+        rsqrt: mlx_rsqrt,
+        sigmoid: mlx_sigmoid => sigmoid,
+        sign: mlx_sign,
+        sin: mlx_sin => libm::sin,
+        sinh: mlx_sinh,
+        sqrt: mlx_sqrt,
+        square: mlx_square,
+        tan: mlx_tan,
+        tanh: mlx_tanh,
+    }
+
+    binary! {
+        pub add: mlx_add,
+        pub sub: mlx_subtract,
+        pub mul: mlx_multiply,
+        pub maximum: mlx_maximum,
+        pub minimum: mlx_minimum,
+        pub equal: mlx_equal,
+        pub not_equal: mlx_not_equal,
+        pub less: mlx_less,
+        pub less_equal: mlx_less_equal,
+        pub greater: mlx_greater,
+        pub greater_equal: mlx_greater_equal,
+        pub and: mlx_logical_and,
+        pub or: mlx_logical_or,
+        pub bit_and: mlx_bitwise_and,
+        pub bit_or: mlx_bitwise_or,
+        pub bit_xor: mlx_bitwise_xor,
+        floored_remainder: mlx_remainder,
+        unchecked_shift_left: mlx_left_shift,
+        pub(in crate::mlx) unchecked_shift_right: mlx_right_shift,
+        float_divide: mlx_divide,
+        // In MLX 0.32.2 this truncates integers, whatever its name says.
+        truncating_divide: mlx_floor_divide,
+        power: mlx_power,
+    }
+
+    /// Converts the values. Narrow types are their carriers here, and are not decoded.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if self.dtype() == dtype.carrier() {
+            return Ok(self.clone());
+        }
+        Self::in_memory_order([self], |[x]| {
+            cpu::cast(x, dtype)?.map_or_else(|| kernel!(mlx_astype(x.raw(), raw_dtype(dtype))), Ok)
+        })
+    }
+
+    /// Half-precision values as float32, for sums and squares that would overflow or stall.
+    pub fn widen(&self) -> Result<Self> {
+        self.cast(if self.dtype().is_half() { DType::F32 } else { self.dtype() })
+    }
+
+    /// `self` where `condition` holds, `other` elsewhere.
+    pub fn keep_where(&self, condition: &Self, other: impl IntoArray) -> Result<Self> {
+        let other = other.into_array(self.dtype())?;
+        Self::in_memory_order([self, &other, condition], |[a, b, c]| {
+            cpu::select(c, a, b)?.map_or_else(|| kernel!(mlx_where(c.raw(), a.raw(), b.raw())), Ok)
+        })
+    }
+
+    /// Integers truncate toward zero, and a zero divisor among them fails the run.
+    pub fn div(&self, divisor: impl IntoArray) -> Result<Self> {
+        let divisor = divisor.into_array(self.dtype())?;
+        if self.dtype().is_float() {
+            return self.float_divide(divisor);
+        }
+        let quotient = self.truncating_divide(self.safe_divisor(&divisor)?)?;
+        if !self.dtype().is_signed_int() || divisor.is_known_to(|value| value != -1) {
+            return Ok(quotient);
+        }
+        quotient.keep_where(&divisor.not_equal(-1)?, self.neg()?)
+    }
+
+    /// What is left of a division that rounds down, which has the divisor's sign.
+    pub fn modulo(&self, divisor: &Self) -> Result<Self> {
+        if self.dtype().is_int() {
+            return self.floored_remainder(self.safe_divisor(divisor)?);
+        }
+        fused([self, divisor], |x| x[0].floored_remainder(&x[1])?.abs()?.negated_where(&x[1].less(0)?))
+    }
+
+    /// What is left of a division that truncates, which has the dividend's sign.
+    pub fn remainder(&self, divisor: &Self) -> Result<Self> {
+        if self.dtype().is_float() {
+            return fused([self, divisor], |x| {
+                x[0].abs()?.floored_remainder(x[1].abs()?)?.negated_where(&x[0].less(0)?)
+            });
+        }
+        fused([self, &self.safe_divisor(divisor)?], |x| {
+            let floored = x[0].floored_remainder(&x[1])?;
+            floored
+                .keep_where(&x[0].less(0)?.equal(x[1].less(0)?)?.or(floored.equal(0)?)?, floored.sub(&x[1])?)
+        })
+    }
+
+    /// An amount that is negative, or the type's width or more, shifts every bit out.
+    pub fn shift_left(&self, amount: &Self) -> Result<Self> {
+        fused([self, amount], |x| {
+            let safe = x[1].bit_and(x[0].dtype().bits() as i64 - 1)?;
+            x[0].unchecked_shift_left(&safe)?.keep_where(&safe.equal(&x[1])?, 0)
+        })
+    }
+
+    /// Like [`Self::shift_left`]. Signed integers keep their sign.
+    pub fn shift_right(&self, amount: &Self) -> Result<Self> {
+        fused([self, amount], |x| {
+            let most = x[0].dtype().bits() as i64 - 1;
+            let (safe, emptied) =
+                (x[1].bit_and(most)?, x[0].unchecked_shift_right(most)?.unchecked_shift_right(1)?);
+            x[0].unchecked_shift_right(&safe)?.keep_where(&safe.equal(&x[1])?, emptied)
+        })
+    }
+
+    pub(in crate::mlx) fn negated_where(&self, condition: &Self) -> Result<Self> {
+        self.neg()?.keep_where(condition, self)
+    }
+
+    /// NaN stays NaN, and `high` wins if it is below `low`.
+    pub fn clip(&self, low: impl IntoArray, high: impl IntoArray) -> Result<Self> {
+        let (low, high) = (low.into_array(self.dtype())?, high.into_array(self.dtype())?);
+        fused([self, &low, &high], |x| x[0].maximum(&x[1])?.minimum(&x[2]))
+    }
+
+    /// `divisor` with 1 in place of the integers that can trap: 0, which fails the run, and -1.
+    pub(in crate::mlx) fn safe_divisor(&self, divisor: &Self) -> Result<Self> {
+        if self.size() == 0 || divisor.is_known_to(|value| value != 0 && value != -1) {
+            return Ok(divisor.clone());
+        }
+        let mut traps = divisor.equal(0)?;
+        traps.fail_if_any("integer division by zero")?;
+        if divisor.dtype().is_signed_int() {
+            traps = traps.or(divisor.equal(-1)?)?;
+        }
+        Self::scalar(divisor.dtype(), 1)?.keep_where(&traps, divisor)
+    }
+
+    /// Operands of one type. An integer to a negative power truncates toward zero.
+    pub fn pow(&self, exponent: impl IntoArray) -> Result<Self> {
+        let exponent = exponent.into_array(self.dtype())?;
+        if !self.dtype().is_signed_int() || exponent.is_known_to(|value| value >= 0) {
+            return self.power(exponent);
+        }
+        let negative = exponent.less(0)?;
+        let power = self.power(exponent.bit_and(1)?.keep_where(&negative, &exponent)?)?;
+        power.keep_where(&negative.not()?.or(self.abs()?.equal(1)?)?, 0)
+    }
+}

@@ -1,0 +1,227 @@
+//! Gathers and updates. MLX checks no index, so each one passes a guard first.
+
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+
+use crate::ir::shape::{self, Span};
+use crate::ir::{DType, Shape, Tensor};
+use crate::mlx::Array;
+use crate::mlx::array::{List, narrow, narrow_all};
+use crate::sys::mlx::*;
+
+/// Metal binds 31 buffers to a kernel, and its gather uses 20 before the first index array.
+const MOST_INDEX_ARRAYS: usize = 11;
+
+/// Arrays that index an array's leading axes, one each, and broadcast together. They are in range.
+pub struct Positions {
+    pub(in crate::mlx) indices: Vec<Array>,
+    /// The sizes of the axes that they index.
+    bounds: Shape,
+    /// What they broadcast to.
+    pub(in crate::mlx) shape: Shape,
+}
+
+impl Positions {
+    /// The last axis of `tuples` indexes `dims`, after `batch` axes that the two have in common.
+    pub fn of_tuples(tuples: &Array, dims: &[i64], batch: usize) -> Result<Self> {
+        let (width, shape) = (tuples.dim(-1)? as usize, &tuples.shape()[..tuples.rank() - 1]);
+        let fits = batch <= shape.len() && batch + width <= dims.len() && shape[..batch] == dims[..batch];
+        ensure!(fits, "the indices {tuples} do not fit data of shape {dims:?}");
+        let tuples = tuples.tuples_into(&dims[batch..][..width])?;
+        let counters = (0..batch).map(|axis| Array::counter(shape, axis, tuples.dtype()));
+        let columns = (0..width as i64).map(|at| tuples.slice_axis(-1, Span::new(at, 1))?.reshape(shape));
+        let indices = counters.chain(columns).try_collect()?;
+        Ok(Self { indices, bounds: dims[..batch + width].into(), shape: shape.into() })
+    }
+
+    /// Each element's own position in `indices`, with its value in place of the one along `axis`.
+    pub fn along(indices: &Array, dims: &[i64], axis: i64) -> Result<Self> {
+        let (axis, shape) = (indices.fit_along(dims, axis)?, indices.shape());
+        let index = |at| {
+            if at == axis {
+                indices.indices_into(dims[at])
+            } else {
+                Array::counter(shape, at, indices.dtype())
+            }
+        };
+        Ok(Self {
+            indices: (0..dims.len()).map(index).try_collect()?,
+            bounds: dims.into(),
+            shape: shape.into(),
+        })
+    }
+
+    /// Into one axis of size `dim`, for an `index` that is in range by construction.
+    pub(in crate::mlx) fn trusted(index: Array, dim: i64) -> Self {
+        Self { bounds: Shape::from_elem(dim, 1), shape: index.shape().into(), indices: vec![index] }
+    }
+
+    /// The same positions, as one row-major index into the axes merged.
+    fn merged(&self) -> Result<Self> {
+        let mut flat = Array::full(&self.shape, DType::I64, 0)?;
+        for (index, &dim) in self.indices.iter().zip(&self.bounds) {
+            let index = index.cast(DType::I64)?;
+            flat = flat.mul(dim)?.add(index.add(dim)?.keep_where(&index.less(0)?, &index)?)?;
+        }
+        Ok(Self::trusted(flat, shape::element_count(&self.bounds)? as i64))
+    }
+
+    /// Like [`Self::merged`], as a vector.
+    pub(in crate::mlx) fn listed(&self) -> Result<Self> {
+        let merged = self.merged()?;
+        Ok(Self::trusted(merged.indices[0].reshape(&[-1])?, merged.bounds[0]))
+    }
+
+    /// The axes of `data` that are not indexed.
+    pub(in crate::mlx) fn rest<'a>(&self, data: &'a Array) -> Result<&'a [i64]> {
+        ensure!(data.shape().starts_with(&self.bounds), "the indices were not made for {data}");
+        Ok(&data.shape()[self.bounds.len()..])
+    }
+
+    /// The index arrays and their axes, as MLX takes them.
+    pub(in crate::mlx) fn raw(&self) -> Result<(List, Vec<i32>)> {
+        let full: Vec<_> = self.indices.iter().map(|index| index.broadcast_to(&self.shape)).try_collect()?;
+        Ok((List::new(&full)?, (0..full.len() as i32).collect()))
+    }
+}
+
+impl Array {
+    /// An int32 vector made on the host, where guards can check it at no cost to the device.
+    pub fn table(len: i64, entry: impl Fn(i64) -> i64) -> Result<Self> {
+        ensure!(len <= 1 << 28, "an axis of {len} elements is too long to index");
+        Self::filled(DType::I32, &[len], |bytes| {
+            for (at, bytes) in (0..).zip(bytes.chunks_exact_mut(4)) {
+                bytes.copy_from_slice(&narrow(entry(at))?.to_le_bytes());
+            }
+            Ok(())
+        })
+    }
+
+    /// `0, 1, ...` along one axis of `dims`, with size one on the others.
+    fn counter(dims: &[i64], axis: usize, dtype: DType) -> Result<Self> {
+        if dims.contains(&0) {
+            return Self::full(dims, dtype, 0);
+        }
+        Self::from_tensor(&Tensor::vector(dtype, 0..dims[axis]))?.laid_along(axis, dims.len())
+    }
+
+    /// Checks that these indices are no larger than `dims`, except along `axis`, which it returns.
+    pub fn fit_along(&self, dims: &[i64], axis: i64) -> Result<usize> {
+        let axis = shape::axis(axis, dims.len())?;
+        let fits = |at: usize| at == axis || self.shape()[at] <= dims[at];
+        ensure!(
+            self.rank() == dims.len() && (0..dims.len()).all(fits),
+            "the indices {self} do not fit data of shape {dims:?}"
+        );
+        Ok(axis)
+    }
+
+    /// [`Self::indices_into`] for tuples along the last axis, with one check for all of `dims`.
+    fn tuples_into(&self, dims: &[i64]) -> Result<Self> {
+        if self.size() == 0 {
+            return Ok(self.clone());
+        }
+        if let Ok(&dim) = dims.iter().all_equal_value() {
+            return self.indices_into(dim);
+        }
+        if let Some(numbers) = self.host_numbers() {
+            let mut pairs = numbers.map(|number| number.to_int() as i64).zip(dims.iter().cycle());
+            if let Some((index, dim)) = pairs.find(|&(index, &dim)| !(-dim..dim).contains(&index)) {
+                bail!("index {index} is outside [{}, {}]", -dim, dim - 1);
+            }
+            return Ok(self.clone());
+        }
+        let message = format!("an index is outside the axes of sizes {dims:?}");
+        ensure!(!dims.contains(&0), message);
+        let bound = |f: fn(&i64) -> i64| Self::from_tensor(&Tensor::vector(self.dtype(), dims.iter().map(f)));
+        let clamped = self.maximum(bound(|dim| -dim)?)?.minimum(bound(|dim| dim - 1)?)?;
+        clamped.not_equal(self)?.fail_if_any(message)?;
+        Ok(clamped)
+    }
+
+    /// Replaces the leading axes with the shape of `positions`.
+    pub fn gather(&self, positions: &Positions) -> Result<Self> {
+        let rest = positions.rest(self)?;
+        let dims = [&positions.shape, rest].concat();
+        if dims.contains(&0) {
+            return Self::full(&dims, self.dtype(), 0);
+        }
+        if !(1..=MOST_INDEX_ARRAYS).contains(&positions.indices.len()) {
+            return self.reshape(&[&[-1], rest].concat())?.gather(&positions.merged()?);
+        }
+        let (list, axes) = positions.raw()?;
+        let sizes = narrow_all(&[&vec![1; axes.len()], rest].concat())?;
+        kernel!(mlx_gather(self.raw(), list.0, axes.as_ptr(), axes.len(), sizes.as_ptr(), sizes.len()))?
+            .reshape(&dims)
+    }
+
+    /// Indices that are safe on an axis of size `dim`. Negative ones count from its end.
+    pub(in crate::mlx) fn indices_into(&self, dim: i64) -> Result<Self> {
+        self.within(-dim..=dim - 1, "index")
+    }
+
+    /// Replaces `axis` with the axes of `indices`.
+    pub fn take(&self, indices: &Self, axis: i64) -> Result<Self> {
+        let axis = self.axis(axis)?;
+        let indices = indices.indices_into(self.shape()[axis])?;
+        if self.size() == 0 || indices.size() == 0 {
+            let dims = [&self.shape()[..axis], indices.shape(), &self.shape()[axis + 1..]].concat();
+            return Self::full(&dims, self.dtype(), 0);
+        }
+        kernel!(mlx_take_axis(self.raw(), indices.raw(), axis as i32))
+    }
+
+    /// NumPy's `take_along_axis`: the other axes of the two arrays broadcast.
+    pub fn take_along(&self, indices: &Self, axis: i64) -> Result<Self> {
+        let axis = self.axis(axis)?;
+        ensure!(indices.rank() == self.rank(), "the indices {indices} do not have the rank of {self}");
+        let indices = indices.indices_into(self.shape()[axis])?;
+        if self.size() == 0 || indices.size() == 0 {
+            let mut others = Shape::from_slice(self.shape());
+            others[axis] = 1;
+            return Self::full(&shape::broadcast(&others, indices.shape())?, self.dtype(), 0);
+        }
+        kernel!(mlx_take_along_axis(self.raw(), indices.raw(), axis as i32))
+    }
+
+    /// The indices that put `axis` in ascending order. The sort is stable, and NaN comes last.
+    pub fn argsort(&self, axis: i64) -> Result<Self> {
+        let axis = self.axis(axis)?;
+        if self.size() == 0 {
+            return Self::full(self.shape(), DType::I32, 0);
+        }
+        let len = self.shape()[axis];
+        if Self::needs_batches(self.size() / len as usize) {
+            let last = self.move_axis(axis as i64, -1)?;
+            let order = Self::in_batches([&last.reshape(&[-1, len])?], |[rows]| rows.argsort(1))?;
+            return order.reshape(last.shape())?.move_axis(-1, axis as i64);
+        }
+        // Metal steps from row to row by one stride, which mixes up those of a transpose or a broadcast.
+        let rows = self.dense()?;
+        kernel!(mlx_argsort_axis(rows.raw(), axis as i32))?.bitcast(DType::I32)
+    }
+
+    /// A copy with `spans` replaced. MLX writes in place if nothing else holds our bytes by then.
+    pub fn with_slice(&self, spans: &[Span], update: &Self) -> Result<Self> {
+        let dims: Shape = spans.iter().map(|span| span.len).collect();
+        let fits =
+            spans.len() == self.rank() && spans.iter().zip(self.shape()).all(|(span, &dim)| span.fits(dim));
+        ensure!(fits && *dims == *update.shape(), "cannot write {update} into {spans:?} of {self}");
+        if update.size() == 0 {
+            return Ok(self.clone());
+        }
+        let ([start, stop, step], rank) = (self.slice_bounds(spans)?, self.rank());
+        let updated = kernel!(mlx_slice_update(
+            self.raw(),
+            update.raw(),
+            start.as_ptr(),
+            rank,
+            stop.as_ptr(),
+            rank,
+            step.as_ptr(),
+            rank
+        ))?;
+        // MLX returns an update of the whole as it is.
+        Ok(if update.size() == self.size() { updated } else { updated.laid_out_like(self) })
+    }
+}

@@ -1,0 +1,96 @@
+//! Exact products of 8-bit integers, on the float kernels that are all that MLX has.
+//!
+//! An element less its zero point has at most eight significant bits, so it survives TF32 and every
+//! other reduced input precision. Sums stay exact in float32 up to 2^24, so they are cut into blocks
+//! that cannot pass that, and the blocks are added as int32.
+
+use anyhow::{Result, ensure};
+
+use crate::ir::DType;
+use crate::ir::shape::{self, Span};
+use crate::mlx::backend::quirks;
+use crate::mlx::{Array, Window, fused};
+
+/// 8-bit integers that stand for their distance from `zero`, which broadcasts to them.
+pub struct Offset {
+    values: Array,
+    zero: Option<Array>,
+}
+
+impl Offset {
+    pub fn new(values: &Array, zero: Option<&Array>) -> Result<Self> {
+        ensure!(matches!(values.dtype(), DType::U8 | DType::I8), "{values} is not 8-bit");
+        let zero = zero.filter(|zero| zero.size() != 1 || !zero.is_known_to(|value| value == 0));
+        let zero = zero.map(Array::scalar_if_single).transpose()?;
+        if let Some(zero) = &zero {
+            let fits =
+                shape::broadcast(values.shape(), zero.shape()).is_ok_and(|all| *all == *values.shape());
+            ensure!(fits && zero.dtype() == values.dtype(), "the zero point {zero} does not fit {values}");
+        }
+        Ok(Self { values: values.clone(), zero })
+    }
+
+    fn floats(&self) -> Result<Array> {
+        match &self.zero {
+            Some(zero) => fused([&self.values, zero], |x| x[0].cast(DType::F32)?.sub(&x[1])),
+            None => self.values.cast(DType::F32),
+        }
+    }
+
+    /// How many products of ours and `other`'s elements float32 is sure to add exactly.
+    fn exact_terms(&self, other: &Self) -> i64 {
+        let reach = |one: &Self| {
+            let middle = if one.values.dtype() == DType::I8 { 0 } else { 128 };
+            let centered = |zero: &Array| zero.is_known_to(|value| value == middle);
+            if one.zero.as_ref().map_or(middle == 0, centered) { 128 } else { 256 }
+        };
+        (1 << 24) / (reach(self) * reach(other))
+    }
+
+    /// NumPy's `matmul`, in int32.
+    pub fn matmul(&self, other: &Self) -> Result<Array> {
+        let (a, b) = (&self.values, &other.values);
+        let inner = if b.rank() == 1 { 0 } else { -2 };
+        ensure!(a.rank() > 0 && b.rank() > 0 && a.dim(-1)? == b.dim(inner)?, "cannot multiply {a} by {b}");
+        let (terms, block) = (a.dim(-1)?, self.exact_terms(other));
+        let (a, b) = (self.floats()?, other.floats()?);
+        let part = |start: i64| {
+            let span = Span::new(start, block.min(terms - start));
+            a.slice_axis(-1, span)?.matmul(&b.slice_axis(inner, span)?)
+        };
+        let mut starts = (block..terms).step_by(block as usize);
+        starts.try_fold(part(0)?.cast(DType::I32)?, |sum, start| {
+            fused([&sum, &part(start)?], |x| x[0].add(x[1].cast(DType::I32)?))
+        })
+    }
+
+    /// [`Array::conv`], in int32. Our zero point is a scalar, and the weights' may be one per output.
+    pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Array> {
+        let (x, kernels) = (&self.values, &weights.values);
+        ensure!(self.zero.as_ref().is_none_or(|zero| zero.rank() == 0), "{x} has more than one zero point");
+        let dims = x.conv_shape(kernels, windows, groups)?;
+        if x.size() == 0 || kernels.size() == 0 {
+            return Array::full(&dims, DType::I32, 0);
+        }
+        let (outputs, channels) = (kernels.dim(0)?, kernels.dim(-1)?);
+        let patch = kernels.size() as i64 / outputs;
+        // MLX's dense convolutions may use Winograd's method, which rounds.
+        let is_exact = channels == 1 && patch <= self.exact_terms(weights);
+        if is_exact && !quirks::INEXACT_DEPTHWISE_CONV.needs_detour(true) {
+            return self.floats()?.conv(&weights.floats()?, windows, groups)?.cast(DType::I32);
+        }
+        let fill = self.zero.clone().map_or_else(|| Array::scalar(x.dtype(), 0), Ok)?;
+        let (rows, columns) = x.unfolded(kernels, windows, groups, fill)?;
+        let per_column = |zero: &Array| zero.reshape(&[if zero.rank() == 0 { 1 } else { groups }, 1, -1]);
+        let zero = weights.zero.as_ref().map(per_column).transpose()?;
+        let product = Self::new(&rows, self.zero.as_ref())?.matmul(&Self::new(&columns, zero.as_ref())?)?;
+        product.move_axis(0, 1)?.reshape(&dims)
+    }
+}
+
+impl Array {
+    /// One element as a scalar, so that broadcasting it adds no axis. Other arrays stay as they are.
+    pub fn scalar_if_single(&self) -> Result<Self> {
+        if self.size() == 1 { self.reshape(&[]) } else { Ok(self.clone()) }
+    }
+}

@@ -1,0 +1,280 @@
+//! Views, joins and padding.
+//!
+//! A transposed array remembers its source. Elementwise work, slices and joins then run in the
+//! source's order and transpose their result, so a convolution network stays channels-last from end
+//! to end, with no copy between layers, although each node sees channels first.
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use crate::ir::shape::{self, Span};
+use crate::ir::{DType, Shape};
+use crate::mlx::array::{List, narrow, narrow_all, raw_dtype, raw_shape};
+use crate::mlx::backend::quirks;
+use crate::mlx::{Array, IntoArray};
+use crate::sys::mlx::*;
+
+fn inverse(order: &[i64]) -> Shape {
+    (0..order.len() as i64).sorted_by_key(|&axis| order[axis as usize]).collect()
+}
+
+impl Array {
+    /// Marks a new view as holding only elements of `source`.
+    fn drawn_from(self, source: &Self) -> Self {
+        let supplied = || (source.dtype().is_int() && source.is_on_host()).then(|| source.clone());
+        self.with_lineage(|lineage| {
+            lineage.drawn_from = source.lineage().drawn_from.clone().or_else(supplied)
+        })
+    }
+
+    /// `target` may have one -1.
+    pub fn reshape(&self, target: &[i64]) -> Result<Self> {
+        if target == self.shape() {
+            return Ok(self.clone());
+        }
+        let target = shape::reshaped(self.shape(), target)?;
+        if *target == *self.shape() {
+            return Ok(self.clone());
+        }
+        if self.size() == 0 {
+            return Self::filled(self.dtype(), &target, |_| Ok(()));
+        }
+        if self.is_too_wide_to_transpose() {
+            return self.copied()?.reshape(&target);
+        }
+        let raw = raw_shape(&target)?;
+        let mut reshaped = view!(mlx_reshape(self.raw(), raw.as_ptr(), raw.len()))?;
+        // MLX still marks a column-major array so once an axis is split, and its elementwise kernels then
+        // pair the wrong elements. A transpose that moves nothing makes it look at the strides again.
+        let long_axes = |dims: &[i64]| dims.iter().filter(|&&dim| dim > 1).count();
+        if (2..long_axes(&target)).contains(&long_axes(self.shape())) && !self.is_on_host() {
+            reshaped = reshaped.behind_a_view()?;
+        }
+        let reshaped = reshaped.drawn_from(self).laid_out_like(self);
+        let strides =
+            |dims: &[i64]| (0..=dims.len()).map(|at| dims[at..].iter().product()).collect::<Shape>();
+        let merges_axes = || !strides(self.shape()).iter().all(|stride| strides(&target).contains(stride));
+        if self.lineage().transpose_of.is_some() && merges_axes() {
+            reshaped.launched()
+        } else {
+            Ok(reshaped)
+        }
+    }
+
+    /// A transpose that moves nothing.
+    pub(in crate::mlx) fn behind_a_view(&self) -> Result<Self> {
+        let order = (0..self.rank() as i32).collect_vec();
+        view!(mlx_transpose_axes(self.raw(), order.as_ptr(), order.len()))
+    }
+
+    /// Inserts an axis of size one, which becomes `axis` of the result.
+    pub fn unsqueeze(&self, axis: i64) -> Result<Self> {
+        let mut dims = Shape::from_slice(self.shape());
+        dims.insert(shape::axis(axis, self.rank() + 1)?, 1);
+        self.reshape(&dims)
+    }
+
+    /// Adds leading axes of size one, as broadcasting would.
+    pub fn with_rank(&self, rank: usize) -> Result<Self> {
+        ensure!(self.rank() <= rank, "{self} has more than {rank} dimensions");
+        self.reshape(&[&vec![1; rank - self.rank()], self.shape()].concat())
+    }
+
+    /// Merges the axes from `axis` on into one.
+    pub fn flatten_from(&self, axis: i64) -> Result<Self> {
+        let (kept, merged) = self.shape().split_at(self.axis(axis)?);
+        self.reshape(&[kept, &[shape::element_count(merged)? as i64]].concat())
+    }
+
+    pub fn broadcast_to(&self, target: &[i64]) -> Result<Self> {
+        if target == self.shape() {
+            return Ok(self.clone());
+        }
+        let raw = raw_shape(target)?;
+        Ok(Self::fusable([self], |[x]| view!(mlx_broadcast_to(x.raw(), raw.as_ptr(), raw.len())))?
+            .drawn_from(self))
+    }
+
+    pub fn transpose(&self, order: &[i64]) -> Result<Self> {
+        ensure!(order.len() == self.rank(), "the order {order:?} does not fit {self}");
+        let order: Shape = shape::axes(order, self.rank())?.iter().map(|&axis| axis as i64).collect();
+        if order.is_sorted() {
+            return Ok(self.clone());
+        }
+        if let Some((source, first)) = &self.lineage().transpose_of {
+            return source.transpose(&order.iter().map(|&axis| first[axis as usize]).collect::<Shape>());
+        }
+        let raw = narrow_all(&order)?;
+        let moves_elements = !order.iter().filter(|&&axis| self.shape()[axis as usize] != 1).is_sorted();
+        let transposed = view!(mlx_transpose_axes(self.raw(), raw.as_ptr(), raw.len()))?.drawn_from(self);
+        Ok(transposed
+            .with_lineage(|lineage| lineage.transpose_of = moves_elements.then(|| (self.clone(), order))))
+    }
+
+    pub fn move_axis(&self, from: i64, to: i64) -> Result<Self> {
+        let mut order: Shape = (0..self.rank() as i64).collect();
+        let moved = order.remove(self.axis(from)?);
+        order.insert(self.axis(to)?, moved);
+        self.transpose(&order)
+    }
+
+    /// Swaps the last two axes.
+    pub fn matrix_transpose(&self) -> Result<Self> {
+        self.move_axis(-1, -2)
+    }
+
+    /// Applies an elementwise `f` in the memory order of the first full-sized transposed operand.
+    pub(in crate::mlx) fn in_memory_order<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        let full = operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape()))?;
+        let mut full_sized = operands.iter().filter(|one| *one.shape() == *full);
+        let Some((_, order)) = full_sized.find_map(|one| one.lineage().transpose_of.as_ref()) else {
+            return Self::fusable(operands, f);
+        };
+        let undo = inverse(order);
+        let align = |one: &&Self| {
+            if one.rank() == 0 { Ok((*one).clone()) } else { one.with_rank(full.len())?.transpose(&undo) }
+        };
+        let aligned: Vec<_> = operands.iter().map(align).try_collect()?;
+        Self::fusable(std::array::from_fn(|index| &aligned[index]), f)?.transpose(order)
+    }
+
+    /// One span for each axis.
+    pub fn slice(&self, spans: &[Span]) -> Result<Self> {
+        let fits =
+            spans.len() == self.rank() && spans.iter().zip(self.shape()).all(|(span, &dim)| span.fits(dim));
+        ensure!(fits, "the slice {spans:?} does not fit {self}");
+        if *spans == *Span::whole(self.shape()) {
+            return Ok(self.clone());
+        }
+        if spans.iter().any(|span| span.len == 0) {
+            return Self::filled(self.dtype(), &spans.iter().map(|span| span.len).collect::<Shape>(), |_| {
+                Ok(())
+            });
+        }
+        if let Some((source, order)) = &self.lineage().transpose_of {
+            return source
+                .slice(&inverse(order).iter().map(|&axis| spans[axis as usize]).collect_vec())?
+                .transpose(order);
+        }
+        let [start, stop, step] = self.slice_bounds(spans)?;
+        let rank = self.rank();
+        let mut slice =
+            view!(mlx_slice(self.raw(), start.as_ptr(), rank, stop.as_ptr(), rank, step.as_ptr(), rank))?;
+        // This is the only source of negative strides, so no kernel but the copy ever meets one.
+        if quirks::UNSIGNED_STRIDES.needs_detour(step.iter().any(|&step| step < 0)) {
+            slice = kernel!(mlx_contiguous(slice.raw(), false))?;
+        }
+        Ok(slice.drawn_from(self))
+    }
+
+    /// Non-empty spans as NumPy's starts, stops and steps.
+    pub(in crate::mlx) fn slice_bounds(&self, spans: &[Span]) -> Result<[crate::mlx::array::Ints; 3]> {
+        let mut bounds: [crate::mlx::array::Ints; 3] = Default::default();
+        for (span, dim) in spans.iter().zip(self.shape()) {
+            let step = if span.len == 1 { 1 } else { span.step };
+            let stop = span.start + (span.len - 1) * step + step.signum();
+            // A stop of -1 would count from the end.
+            let values = [span.start, if stop < 0 { -dim - 1 } else { stop }, step];
+            for (list, value) in bounds.iter_mut().zip(values) {
+                list.push(narrow(value)?);
+            }
+        }
+        Ok(bounds)
+    }
+
+    /// A span of one axis.
+    pub fn slice_axis(&self, axis: i64, span: Span) -> Result<Self> {
+        let mut spans = Span::whole(self.shape());
+        spans[self.axis(axis)?] = span;
+        self.slice(&spans)
+    }
+
+    pub fn concat(parts: &[&Self], axis: i64) -> Result<Self> {
+        ensure!(!parts.is_empty(), "there is nothing to join");
+        let (first, axis) = (parts[0], parts[0].axis(axis)?);
+        for part in parts {
+            let mut dims = part.shape().iter().zip(first.shape()).enumerate();
+            let agrees = part.rank() == first.rank() && dims.all(|(index, (a, b))| index == axis || a == b);
+            ensure!(agrees, "cannot join {first} and {part} along axis {axis}");
+        }
+        narrow(parts.iter().map(|part| part.shape()[axis]).sum())?;
+        let parts = parts.iter().copied().filter(|part| part.shape()[axis] > 0).collect_vec();
+        if parts.len() <= 1 {
+            return Ok((*parts.first().unwrap_or(&first)).clone());
+        }
+        let order_of = |part: &&Self| part.lineage().transpose_of.as_ref().map(|(_, order)| order.clone());
+        if let Ok(Some(order)) = parts.iter().map(order_of).all_equal_value() {
+            let sources: Vec<_> = parts.iter().map(|part| part.transpose(&inverse(&order))).try_collect()?;
+            return Self::concat(&sources.iter().collect_vec(), order[axis])?.transpose(&order);
+        }
+        Self::joined(parts, axis)
+    }
+
+    /// Two or more parts that fit together, in a new buffer.
+    pub(in crate::mlx) fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>, axis: usize) -> Result<Self> {
+        let list = List::new(parts)?;
+        Ok(kernel!(mlx_concatenate_axis(list.0, axis as i32))?
+            .with_lineage(|lineage| lineage.fills_buffer = true))
+    }
+
+    /// Adds `(before, after)` elements of `value` to each axis.
+    pub fn pad(&self, widths: &[(i64, i64)], value: impl IntoArray) -> Result<Self> {
+        let valid =
+            widths.len() == self.rank() && widths.iter().all(|&(before, after)| before >= 0 && after >= 0);
+        ensure!(valid, "the padding {widths:?} does not fit {self}");
+        if widths.iter().all(|&width| width == (0, 0)) {
+            return Ok(self.clone());
+        }
+        let value = value.into_array(self.dtype())?.reshape(&[])?;
+        if let Some((source, order)) = &self.lineage().transpose_of {
+            let widths = inverse(order).iter().map(|&axis| widths[axis as usize]).collect_vec();
+            return source.pad(&widths, value)?.transpose(order);
+        }
+        let (before, after): (Shape, Shape) = widths.iter().copied().unzip();
+        let (low, high) = (narrow_all(&before)?, narrow_all(&after)?);
+        let padded: Shape =
+            self.shape().iter().zip(widths).map(|(dim, (before, after))| dim + before + after).collect();
+        raw_shape(&padded)?;
+        if self.size() == 0 {
+            return value.broadcast_to(&padded);
+        }
+        let (rank, axes) = (self.rank(), (0..self.rank() as i32).collect_vec());
+        let mode = c"constant".as_ptr();
+        let padded = kernel!(mlx_pad(
+            self.raw(),
+            axes.as_ptr(),
+            rank,
+            low.as_ptr(),
+            rank,
+            high.as_ptr(),
+            rank,
+            value.raw(),
+            mode
+        ))?;
+        Ok(padded.with_lineage(|lineage| lineage.fills_buffer = true))
+    }
+
+    /// Any view of the row-major elements, with strides counted in elements.
+    pub(in crate::mlx) fn strided(&self, dims: &[i64], strides: &[i64]) -> Result<Self> {
+        if dims.contains(&0) {
+            return Self::filled(self.dtype(), dims, |_| Ok(()));
+        }
+        let reach: i128 =
+            dims.iter().zip(strides).map(|(&dim, &stride)| i128::from(dim - 1) * i128::from(stride)).sum();
+        ensure!(
+            strides.iter().all(|&stride| stride >= 0) && reach < self.size() as i128,
+            "a window reaches past {self}"
+        );
+        // MLX flattens its operand first, which leaves a broadcast or an evenly stepped slice a view.
+        let (raw, source) = (raw_shape(dims)?, self.dense()?);
+        view!(mlx_as_strided(source.raw(), raw.as_ptr(), raw.len(), strides.as_ptr(), strides.len(), 0))
+    }
+
+    /// The same bytes as another type. If its size differs, the last axis changes to match.
+    pub fn bitcast(&self, dtype: DType) -> Result<Self> {
+        view!(mlx_view(self.raw(), raw_dtype(dtype)))
+    }
+}

@@ -1,0 +1,59 @@
+//! Finding the largest and smallest elements along an axis.
+
+use anyhow::{Result, ensure};
+
+use crate::ir::shape::Span;
+use crate::ir::{DType, Shape};
+use crate::mlx::Array;
+use crate::sys::mlx::*;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extreme {
+    Largest,
+    Smallest,
+}
+
+impl Array {
+    /// The first or `last` index of the extreme along `axis`, which stays, with size one.
+    pub fn index_of(&self, extreme: Extreme, axis: i64, last: bool) -> Result<Self> {
+        let (length, index) = (self.dim(axis)?, self.axis(axis)?);
+        ensure!(length > 0, "axis {axis} is empty");
+        if self.size() == 0 {
+            let mut dims = Shape::from_slice(self.shape());
+            dims[index] = 1;
+            return Self::full(&dims, DType::U32, 0);
+        }
+        if last {
+            let from_end = self.backwards(axis)?.index_of(extreme, axis, false)?;
+            return Self::scalar(DType::U32, length - 1)?.sub(from_end);
+        }
+        let function = if extreme == Extreme::Largest { mlx_argmax_axis } else { mlx_argmin_axis };
+        kernel!(function(self.raw(), index as i32, true))
+    }
+
+    /// The `count` most extreme elements in order, and their indices. Ties go to the lower index, and
+    /// NaN is the largest value.
+    pub fn top(&self, extreme: Extreme, count: i64, axis: i64) -> Result<(Self, Self)> {
+        let length = self.dim(axis)?;
+        ensure!((0..=length).contains(&count), "cannot take {count} elements from an axis of {length}");
+        let indices = match extreme {
+            Extreme::Smallest => self.argsort(axis)?.slice_axis(axis, Span::new(0, count))?,
+            // The sort is ascending and stable, and negating would misplace NaN and the least integer.
+            Extreme::Largest => {
+                let order = self.backwards(axis)?.argsort(axis)?;
+                let from_end = order.slice_axis(axis, Span { start: length - 1, len: count, step: -1 })?;
+                Self::scalar(DType::I32, length - 1)?.sub(from_end)?
+            }
+        };
+        if indices.size() == 0 {
+            return Ok((Self::full(indices.shape(), self.dtype(), 0)?, indices));
+        }
+        // The indices need no guard.
+        Ok((kernel!(mlx_take_along_axis(self.raw(), indices.raw(), self.axis(axis)? as i32))?, indices))
+    }
+
+    fn backwards(&self, axis: i64) -> Result<Self> {
+        let len = self.dim(axis)?;
+        self.slice_axis(axis, Span { start: len - 1, len, step: -1 })?.dense()
+    }
+}
