@@ -28,7 +28,7 @@ use anyhow::{Context, Result};
 use ort_sys::{OrtApiBase, OrtLogger, OrtStatusPtr};
 
 use crate::mlx::counters;
-use crate::report::MemoryStats;
+use crate::report::stats::MemoryStats;
 use crate::sys::ep::OrtEpFactory;
 
 /// # Safety
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn CreateEpFactories(
     capacity: usize,
     count: *mut usize,
 ) -> OrtStatusPtr {
-    report::start_logging();
+    report::log::start_logging();
     // SAFETY: these are the host's own arguments.
     unsafe { ort::create_factory::<provider::Mlx>(api, factories, capacity, count) }
 }

@@ -12,10 +12,12 @@ use crate::ir::Graph;
 use crate::mlx::memory::Limit;
 use crate::mlx::{self, Backend, Device, Owned};
 use crate::ort::{Code, Context, Failure, Gpu, Hardware, Logger, Offer, Provider};
-use crate::report::{CaptureRequest, Watch, facts};
+use crate::report::gpu_capture::CaptureRequest;
+use crate::report::observer::Watch;
+use crate::report::{explain, log};
 use crate::run::{Program, Weights};
 use crate::trace::{self, Trace};
-use crate::{budget, ops, partition, report, rewrite, run};
+use crate::{budget, ops, partition, rewrite, run};
 
 // Policies favour a provider of the GPU's own vendor, and then go by name, which would put Core ML first.
 const APPLE: Gpu = Gpu { vendor_id: 0x106b, vendor: c"Apple", is_ours: true };
@@ -126,12 +128,12 @@ impl Provider for Mlx {
         {
             supported.push(!taken && refusal.is_none());
             if let Some(reason) = refusal.filter(|_| !taken) {
-                report::refusal(&self.config, node, &reason);
-                self.trace.iter().for_each(|trace| facts::refusal(trace, node, &reason));
+                log::refusal(&self.config, node, &reason);
+                self.trace.iter().for_each(|trace| explain::refusal(trace, node, &reason));
             }
         }
         let groups = partition::partition(&offer.graph, &supported);
-        report::claims(&self.config, self.device, &groups, supported.len());
+        log::claims(&self.config, self.device, &groups, supported.len());
         self.flush_trace()?;
         Ok(groups)
     }
@@ -147,10 +149,10 @@ impl Provider for Mlx {
                 if self.config.compile.unwrap_or(self.device != Device::Cpu) {
                     program.enable_compiling();
                 }
-                report::compiled(&self.config, &program, &rewrites);
+                log::compiled(&self.config, &program, &rewrites);
                 self.trace
                     .iter()
-                    .for_each(|trace| facts::partition(trace, partition, nodes, &program, &rewrites));
+                    .for_each(|trace| explain::partition(trace, partition, nodes, &program, &rewrites));
                 let (trace, capture) = (self.trace.clone(), self.capture.clone());
                 let watch = Watch {
                     partition,

@@ -3,6 +3,7 @@
 mod constant;
 mod dtype;
 mod graph;
+mod host_ops;
 pub mod minifloat;
 pub mod shape;
 mod tensor;

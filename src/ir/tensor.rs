@@ -1,8 +1,8 @@
-//! A small row-major tensor on the host, with the few operations that shape arithmetic needs.
+//! A small row-major tensor on the host.
 
 use anyhow::{Result, ensure};
 
-use super::shape::{self, Shape, Span};
+use super::shape::{self, Shape};
 use super::{DType, Number};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -75,96 +75,5 @@ impl Tensor {
 
     pub fn reshape(&self, target: &[i64]) -> Result<Self> {
         Ok(Self { shape: shape::reshaped(&self.shape, target)?, ..self.clone() })
-    }
-
-    /// A tensor of `shape` whose element at each index is ours at `source(index)`.
-    fn select(&self, shape: &[i64], source: impl Fn(&[i64]) -> Shape) -> Result<Self> {
-        let count = shape::element_count(shape)?;
-        ensure!(count <= Self::SMALL, "too large for the host");
-        let (mut bytes, mut index) = (Vec::new(), Shape::from_slice(shape));
-        for mut rest in 0..count as i64 {
-            for (position, dim) in index.iter_mut().zip(shape).rev() {
-                (*position, rest) = (rest % dim, rest / dim);
-            }
-            let flat = source(&index).iter().zip(&self.shape).fold(0, |flat, (at, dim)| flat * dim + at);
-            bytes.extend_from_slice(&self.bytes[flat as usize * self.dtype.size()..][..self.dtype.size()]);
-        }
-        Self::from_bytes(self.dtype, shape, bytes)
-    }
-
-    pub fn broadcast_to(&self, target: &[i64]) -> Result<Self> {
-        if *self.shape == *target {
-            return Ok(self.clone());
-        }
-        ensure!(*shape::broadcast(&self.shape, target)? == *target, "cannot broadcast to {target:?}");
-        self.select(target, |index| {
-            let ours = &index[target.len() - self.shape.len()..];
-            ours.iter().zip(&self.shape).map(|(at, dim)| at % dim).collect()
-        })
-    }
-
-    pub fn transpose(&self, order: &[i64]) -> Result<Self> {
-        let order = shape::axes(order, self.shape.len())?;
-        ensure!(order.len() == self.shape.len(), "the permutation misses an axis");
-        if order.is_sorted() {
-            return Ok(self.clone());
-        }
-        self.select(&order.iter().map(|&axis| self.shape[axis]).collect::<Shape>(), |index| {
-            let mut source = self.shape.clone();
-            order.iter().zip(index).for_each(|(&axis, &at)| source[axis] = at);
-            source
-        })
-    }
-
-    pub fn slice(&self, spans: &[Span]) -> Result<Self> {
-        self.select(&spans.iter().map(|span| span.len).collect::<Shape>(), |index| {
-            spans.iter().zip(index).map(|(span, at)| span.start + at * span.step).collect()
-        })
-    }
-
-    pub fn take(&self, indices: &Self, axis: i64) -> Result<Self> {
-        let axis = shape::axis(axis, self.shape.len())?;
-        let (picks, dim) = (indices.ints(), self.shape[axis]);
-        ensure!(picks.iter().all(|pick| (-dim..dim).contains(pick)), "an index is out of range");
-        let (before, after) = (&self.shape[..axis], &self.shape[axis + 1..]);
-        let flat = self.select(&[before, &[picks.len() as i64], after].concat(), |index| {
-            let mut source = Shape::from_slice(index);
-            source[axis] = picks[index[axis] as usize].rem_euclid(dim);
-            source
-        })?;
-        flat.reshape(&[before, indices.shape(), after].concat())
-    }
-
-    pub fn concat(parts: &[&Self], axis: i64) -> Result<Self> {
-        let mut shape = parts[0].shape.clone();
-        let axis = shape::axis(axis, shape.len())?;
-        let agrees = |part: &&Self| {
-            let mut dims = part.shape.iter().zip(&shape).enumerate();
-            part.shape.len() == shape.len() && dims.all(|(index, (a, b))| index == axis || a == b)
-        };
-        ensure!(parts.iter().all(agrees), "the shapes differ");
-        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
-        let rows = shape::element_count(&shape[..axis])?;
-        ensure!(rows <= Self::SMALL, "too large for the host");
-        let pieces = (0..rows).flat_map(|row| {
-            parts
-                .iter()
-                .flat_map(move |part| &part.bytes[row * part.bytes.len() / rows..][..part.bytes.len() / rows])
-        });
-        Self::from_bytes(parts[0].dtype, &shape, pieces.copied().collect())
-    }
-
-    /// Applies `f` across broadcast operands. `None` if it is for any element, or if shapes disagree.
-    pub fn zip<const N: usize>(
-        operands: [&Self; N],
-        dtype: DType,
-        f: impl Fn([Number; N]) -> Option<Number>,
-    ) -> Option<Self> {
-        let shape =
-            operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, &one.shape)).ok()?;
-        let full: Vec<_> = operands.iter().map(|one| one.broadcast_to(&shape).ok()).collect::<Option<_>>()?;
-        let columns: Vec<Vec<_>> = full.iter().map(|one| one.numbers().collect()).collect();
-        let results = (0..full[0].size()).map(|at| f(std::array::from_fn(|operand| columns[operand][at])));
-        Self::new(dtype, &shape, results.collect::<Option<Vec<_>>>()?).ok()
     }
 }

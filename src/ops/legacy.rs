@@ -1,6 +1,6 @@
 //! Experimental operators that ONNX has dropped, but that old models have and ONNX Runtime still runs.
 
-use crate::ops::math::arithmetic::unary;
+use crate::ops::common::unary;
 use crate::ops::nn::activation::softplus;
 use crate::ops::prelude::*;
 

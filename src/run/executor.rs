@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::Program;
-use super::compile::{Built, Compiler};
 use super::pacer::Pacer;
+use super::segments::cache::{Built, Compiler};
 use super::step::{Slot, Step};
 use crate::bind::{Datum, RunBody};
 use crate::ir::{Tensor, ValueId};

@@ -1,13 +1,11 @@
 //! Loading a bound graph and running it. Everything here happens on MLX's thread.
 
-mod compile;
-mod delivery;
 mod executor;
 mod io;
 mod measure;
 mod pacer;
 mod program;
-mod segment;
+mod segments;
 mod step;
 mod weights;
 

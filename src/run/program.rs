@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::Weights;
-use super::compile::Known;
+use super::segments::cache::Known;
 use super::step::{Fetch, Step};
 use crate::bind::{BoundBody, Lowering, Need, Source};
 use crate::ir::{DType, Graph, Node, ValueId};

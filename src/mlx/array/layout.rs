@@ -1,9 +1,13 @@
-//! Copies for kernels, and for callers, that cannot take an array as it happens to lie in memory.
+//! How an array lies in memory, and the copies for kernels and callers that cannot take it as it is.
+//!
+//! A transposed array remembers its source. Elementwise work, slices and joins then run in the
+//! source's order and transpose their result, so a convolution network stays channels-last from end
+//! to end, with no copy between layers, although each node sees channels first.
 
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::ir::Shape;
+use crate::ir::{Shape, shape};
 use crate::mlx::Array;
 use crate::mlx::array::guard;
 use crate::mlx::backend::quirks;
@@ -18,7 +22,30 @@ pub(in crate::mlx) const MOST_ROWS: i64 = 1 << 15;
 /// The fewest columns in one block of CUDA's transposing copy.
 const BLOCK_COLUMNS: i64 = 32;
 
+/// The order of axes that undoes `order`.
+pub(in crate::mlx) fn inverse(order: &[i64]) -> Shape {
+    (0..order.len() as i64).sorted_by_key(|&axis| order[axis as usize]).collect()
+}
+
 impl Array {
+    /// Applies an elementwise `f` in the memory order of the first full-sized transposed operand.
+    pub(in crate::mlx) fn in_memory_order<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        let full = operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape()))?;
+        let mut full_sized = operands.iter().filter(|one| *one.shape() == *full);
+        let Some((_, order)) = full_sized.find_map(|one| one.lineage().transpose_of.as_ref()) else {
+            return Self::fusable(operands, f);
+        };
+        let undo = inverse(order);
+        let align = |one: &&Self| {
+            if one.rank() == 0 { Ok((*one).clone()) } else { one.with_rank(full.len())?.transpose(&undo) }
+        };
+        let aligned: Vec<_> = operands.iter().map(align).try_collect()?;
+        Self::fusable(std::array::from_fn(|index| &aligned[index]), f)?.transpose(order)
+    }
+
     fn is_row_major(&self) -> bool {
         self.is_on_host() || self.lineage().fills_buffer
     }

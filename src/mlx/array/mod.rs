@@ -39,6 +39,14 @@ macro_rules! kernel {
     };
 }
 
+/// Like `kernel!`, for the calls that only a GPU has a kernel for.
+macro_rules! fast {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::mlx::Array::build(|result, stream| $crate::mlx::runtime::counters::expanding(|| call!($function(result, $($argument,)* stream))))
+            .and_then($crate::mlx::Array::launched)
+    };
+}
+
 // These come after the macros, which they use.
 pub(super) mod guard;
 pub(super) mod layout;

@@ -1,6 +1,5 @@
 //! Graphs that MLX traces once, and fuses on a GPU.
 
 pub mod formula;
-pub mod formula_macro;
 pub mod graph;
 pub mod limits;

@@ -1,6 +1,9 @@
 //! Broadcasting arithmetic, comparison and conversion.
 
+use crate::mlx::backend::{device, quirks};
+use crate::mlx::runtime::counters;
 use anyhow::Result;
+use itertools::Itertools;
 
 use crate::ir::DType;
 use crate::mlx::array::raw_dtype;
@@ -115,6 +118,25 @@ impl Array {
     /// Half-precision values as float32, for sums and squares that would overflow or stall.
     pub fn widen(&self) -> Result<Self> {
         self.cast(if self.dtype().is_half() { DType::F32 } else { self.dtype() })
+    }
+
+    /// One kernel that Metal runs with float32 sums. The CPU's would round each step to half precision.
+    pub(in crate::mlx) fn summing_in_float32<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        if operands[0].dtype().is_half() && quirks::SERIAL_SUMS.is_present() {
+            return counters::as_one_kernel(|| device::beneath(|| Self::widened(operands, f)));
+        }
+        f(operands)
+    }
+
+    pub(in crate::mlx) fn widened<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        let wide: Vec<_> = operands.iter().map(|operand| operand.widen()).try_collect()?;
+        f(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
     }
 
     /// `self` where `condition` holds, `other` elsewhere.

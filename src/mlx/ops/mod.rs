@@ -1,5 +1,7 @@
 //! The operations on arrays, each with the guards and detours that it needs.
 
+pub mod activation;
+pub mod attention;
 pub mod conv;
 pub mod conv_transpose;
 pub mod elementwise;
@@ -10,11 +12,9 @@ pub mod interpolate;
 pub mod low_precision;
 pub mod matmul;
 pub mod norm;
-pub mod pick;
 pub mod quantized;
 pub mod random;
 pub mod reduce;
 pub mod scatter;
-pub mod search;
 pub mod shape;
 pub mod sort;

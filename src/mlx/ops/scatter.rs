@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::ir::DType;
 use crate::ir::shape::{self, Span};
+use crate::ir::{DType, Shape};
 use crate::mlx::backend::quirks;
 use crate::mlx::{Array, Positions, Reduction};
 use crate::sys::mlx::*;
@@ -57,6 +57,30 @@ impl Array {
             _ if can_scatter(dtype) => self.scatter_kernel(positions, updates, reduction),
             _ => self.scatter_by_gathering(positions, updates, reduction),
         }
+    }
+
+    /// A copy with `spans` replaced. MLX writes in place if nothing else holds our bytes by then.
+    pub fn with_slice(&self, spans: &[Span], update: &Self) -> Result<Self> {
+        let dims: Shape = spans.iter().map(|span| span.len).collect();
+        let fits =
+            spans.len() == self.rank() && spans.iter().zip(self.shape()).all(|(span, &dim)| span.fits(dim));
+        ensure!(fits && *dims == *update.shape(), "cannot write {update} into {spans:?} of {self}");
+        if update.size() == 0 {
+            return Ok(self.clone());
+        }
+        let ([start, stop, step], rank) = (self.slice_bounds(spans)?, self.rank());
+        let updated = kernel!(mlx_slice_update(
+            self.raw(),
+            update.raw(),
+            start.as_ptr(),
+            rank,
+            stop.as_ptr(),
+            rank,
+            step.as_ptr(),
+            rank
+        ))?;
+        // MLX returns an update of the whole as it is.
+        Ok(if update.size() == self.size() { updated } else { updated.laid_out_like(self) })
     }
 
     fn scatter_kernel(

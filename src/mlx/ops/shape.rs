@@ -1,22 +1,15 @@
 //! Views, joins and padding.
-//!
-//! A transposed array remembers its source. Elementwise work, slices and joins then run in the
-//! source's order and transpose their result, so a convolution network stays channels-last from end
-//! to end, with no copy between layers, although each node sees channels first.
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
+use crate::mlx::array::layout::inverse;
 use crate::mlx::array::{List, narrow, narrow_all, raw_dtype, raw_shape};
 use crate::mlx::backend::quirks;
 use crate::mlx::{Array, IntoArray};
 use crate::sys::mlx::*;
-
-fn inverse(order: &[i64]) -> Shape {
-    (0..order.len() as i64).sorted_by_key(|&axis| order[axis as usize]).collect()
-}
 
 impl Array {
     /// Marks a new view as holding only elements of `source`.
@@ -121,24 +114,6 @@ impl Array {
     /// Swaps the last two axes.
     pub fn matrix_transpose(&self) -> Result<Self> {
         self.move_axis(-1, -2)
-    }
-
-    /// Applies an elementwise `f` in the memory order of the first full-sized transposed operand.
-    pub(in crate::mlx) fn in_memory_order<const N: usize>(
-        operands: [&Self; N],
-        f: impl FnOnce([&Self; N]) -> Result<Self>,
-    ) -> Result<Self> {
-        let full = operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape()))?;
-        let mut full_sized = operands.iter().filter(|one| *one.shape() == *full);
-        let Some((_, order)) = full_sized.find_map(|one| one.lineage().transpose_of.as_ref()) else {
-            return Self::fusable(operands, f);
-        };
-        let undo = inverse(order);
-        let align = |one: &&Self| {
-            if one.rank() == 0 { Ok((*one).clone()) } else { one.with_rank(full.len())?.transpose(&undo) }
-        };
-        let aligned: Vec<_> = operands.iter().map(align).try_collect()?;
-        Self::fusable(std::array::from_fn(|index| &aligned[index]), f)?.transpose(order)
     }
 
     /// One span for each axis.

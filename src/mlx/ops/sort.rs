@@ -1,10 +1,10 @@
-//! Finding the largest and smallest elements along an axis.
+//! Sorting and searching along an axis.
 
 use anyhow::{Result, ensure};
 
 use crate::ir::shape::Span;
 use crate::ir::{DType, Shape};
-use crate::mlx::Array;
+use crate::mlx::{Array, fused};
 use crate::sys::mlx::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -14,6 +14,23 @@ pub enum Extreme {
 }
 
 impl Array {
+    /// The indices that put `axis` in ascending order. The sort is stable, and NaN comes last.
+    pub fn argsort(&self, axis: i64) -> Result<Self> {
+        let axis = self.axis(axis)?;
+        if self.size() == 0 {
+            return Self::full(self.shape(), DType::I32, 0);
+        }
+        let len = self.shape()[axis];
+        if Self::needs_batches(self.size() / len as usize) {
+            let last = self.move_axis(axis as i64, -1)?;
+            let order = Self::in_batches([&last.reshape(&[-1, len])?], |[rows]| rows.argsort(1))?;
+            return order.reshape(last.shape())?.move_axis(-1, axis as i64);
+        }
+        // Metal steps from row to row by one stride, which mixes up those of a transpose or a broadcast.
+        let rows = self.dense()?;
+        kernel!(mlx_argsort_axis(rows.raw(), axis as i32))?.bitcast(DType::I32)
+    }
+
     /// The first or `last` index of the extreme along `axis`, which stays, with size one.
     pub fn index_of(&self, extreme: Extreme, axis: i64, last: bool) -> Result<Self> {
         let (length, index) = (self.dim(axis)?, self.axis(axis)?);
@@ -55,5 +72,23 @@ impl Array {
     fn backwards(&self, axis: i64) -> Result<Self> {
         let len = self.dim(axis)?;
         self.slice_axis(axis, Span { start: len - 1, len, step: -1 })?.dense()
+    }
+
+    /// For each element, the entry of `values` beside the equal one of `keys`, or else their one extra,
+    /// last entry. The keys ascend, with NaN last, and NaN equals NaN.
+    pub fn map_keys(&self, keys: &Self, values: &Self) -> Result<Self> {
+        let [count] = keys.dims()?;
+        ensure!(values.shape() == [count + 1], "the values {values} do not fit the keys {keys}");
+        if self.size() == 0 || count == 0 {
+            return values.pick(0, 1, |_| count)?.reshape(&[])?.broadcast_to(self.shape());
+        }
+        let nearest = kernel!(mlx_searchsorted(keys.raw(), self.raw(), c"left".as_ptr()))?;
+        let nearest = nearest.bitcast(DType::I32)?.minimum(count - 1)?;
+        let key = kernel!(mlx_take(keys.raw(), nearest.raw()))?;
+        let found = fused([self, &key, &nearest], |x| {
+            let both_nan = x[0].not_equal(&x[0])?.and(x[1].not_equal(&x[1])?)?;
+            x[2].keep_where(&x[0].equal(&x[1])?.or(both_nan)?, -1)
+        })?;
+        kernel!(mlx_take(values.raw(), found.raw()))
     }
 }

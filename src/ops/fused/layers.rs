@@ -3,7 +3,7 @@
 
 use super::attention::{attend, finite_mask};
 use crate::mlx::formula;
-use crate::ops::math::arithmetic::unary;
+use crate::ops::common::unary;
 use crate::ops::nn::norm::layer_norm;
 use crate::ops::prelude::*;
 

@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use crate::mlx::fused;
+use crate::ops::common::{binary, unary, unary_or_on_host};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -30,36 +31,6 @@ pub const OPERATORS: &[Operator] = &[
     op("Mean", 6.., |node| total(node, true)),
     op("Clip", 6.., clip),
 ];
-
-pub fn unary(node: &mut Binder, types: Types, f: impl Fn(&Array) -> Result<Array> + 'static) -> Bound {
-    let x = node.tensor(0, types)?;
-    node.computes(move |frame| f(&frame[x]))
-}
-
-/// [`unary`] for operators that shape arithmetic uses.
-pub fn unary_or_on_host(
-    node: &mut Binder,
-    types: Types,
-    f: fn(&Array) -> Result<Array>,
-    host: fn(Number) -> Number,
-) -> Bound {
-    let (x, dtype) = (node.tensor(0, types)?, node.output_dtype(0)?);
-    let lowering = node.computes(move |frame| f(&frame[x]))?;
-    Ok(lowering.or_on_host(move |frame| Tensor::zip([frame.host(x)], dtype, |[x]| Some(host(x)))))
-}
-
-/// A broadcasting operator that the host can evaluate too, unless `host` gives `None`.
-pub fn binary(
-    node: &mut Binder,
-    types: Types,
-    f: impl Fn(&Array, &Array) -> Result<Array> + 'static,
-    host: impl Fn(Number, Number) -> Option<Number> + 'static,
-) -> Bound {
-    let (a, b, dtype) = (node.tensor(0, types)?, node.tensor(1, types)?, node.output_dtype(0)?);
-    let lowering = node.computes(move |frame| f(&frame[a], &frame[b]))?;
-    Ok(lowering
-        .or_on_host(move |frame| Tensor::zip([frame.host(a), frame.host(b)], dtype, |[a, b]| host(a, b))))
-}
 
 /// On the host, narrower floats are computed as float64 and rounded once, which gives the same bits.
 fn arithmetic(

@@ -1,6 +1,6 @@
 //! Comparisons, selection, and operations on booleans and bits.
 
-use super::arithmetic::{binary, unary, unary_or_on_host};
+use crate::ops::common::{binary, unary, unary_or_on_host};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[

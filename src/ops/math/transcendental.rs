@@ -1,6 +1,6 @@
 //! Exponentials, logarithms, and circular and hyperbolic functions.
 
-use super::arithmetic::unary;
+use crate::ops::common::unary;
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[

@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_PI;
 
 use crate::mlx::formula;
-use crate::ops::math::arithmetic::unary;
+use crate::ops::common::unary;
 use crate::ops::prelude::*;
 
 const CONTRIB: &str = "com.microsoft";

@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod embedding;
+pub mod heads;
 pub mod kv_cache;
 pub mod moe;
 pub mod rotary;

@@ -2,8 +2,9 @@
 
 use super::core::{Attention, Extent, Stage, scale_attribute};
 use crate::mlx::Patch;
-use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, merge_heads, positive, runs, split_heads};
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, optional_pair, positive, runs};
 use crate::ops::prelude::*;
+use crate::ops::transformer::heads::{merge_heads, split_heads};
 use crate::ops::transformer::rotary::rotation::{Positions, Rotation};
 
 pub const OPERATORS: &[Operator] = &[op("GroupQueryAttention", 1.., group_query_attention)
@@ -60,13 +61,6 @@ impl Projections {
         };
         Ok([finish(&q, 0)?, finish(&k, 1)?, v])
     }
-}
-
-/// Two neighbouring inputs that come together or not at all.
-pub(super) fn optional_pair(node: &mut Binder, index: usize) -> Result<Option<[Operand<Array>; 2]>> {
-    let pair =
-        |node: &mut Binder| Ok([node.tensor(index, UP_TO_FLOAT32)?, node.tensor(index + 1, UP_TO_FLOAT32)?]);
-    (node.has(index) || node.has(index + 1)).then(|| pair(node)).transpose()
 }
 
 /// A cache of `capacity` rows: `past`, with the first rows of `new` where each write says, as the

@@ -1,10 +1,11 @@
 //! ONNX Runtime's `Attention`, which also projects its input, and `MultiHeadAttention`.
 
 use super::core::{Attention, Extent, Stage, scale_attribute};
-use super::group_query::optional_pair;
 use crate::mlx::{Patch, fused};
-use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, merge_heads, positive, split_heads};
+use crate::ops::common::optional_pair;
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
 use crate::ops::prelude::*;
+use crate::ops::transformer::heads::{merge_heads, split_heads};
 
 pub const OPERATORS: &[Operator] = &[
     op("Attention", 1.., projecting_attention).domain(MICROSOFT).limits("No `do_rotary`"),

@@ -1,9 +1,10 @@
 //! The standard's `Attention`.
 
 use super::core::{Attention, Extent, Stage};
-use super::group_query::optional_pair;
-use crate::ops::common::{UP_TO_FLOAT32, merge_heads, split_heads};
+use crate::ops::common::UP_TO_FLOAT32;
+use crate::ops::common::optional_pair;
 use crate::ops::prelude::*;
+use crate::ops::transformer::heads::{merge_heads, split_heads};
 
 pub const OPERATORS: &[Operator] =
     &[op("Attention", 23.., attention).limits("Not float64; the softmax is always in float32")];

@@ -1,8 +1,9 @@
 //! The two `RotaryEmbedding` operators.
 
 use super::rotation::{Positions, Rotation};
-use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, merge_heads, split_heads};
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32};
 use crate::ops::prelude::*;
+use crate::ops::transformer::heads::{merge_heads, split_heads};
 
 pub const OPERATORS: &[Operator] = &[
     op("RotaryEmbedding", 23.., |node| rotary_embedding(node, 1, 3)).limits("Not float64"),

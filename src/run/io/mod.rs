@@ -1,5 +1,7 @@
 //! Runs a partition on the caller's inputs and outputs.
 
+mod outputs;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ptr;
@@ -7,14 +9,14 @@ use std::ptr;
 use anyhow::{Context as _, Result};
 use itertools::Itertools;
 
-use super::delivery::{Delivery, overlap};
-use super::pacer::Pacer;
-use super::{Program, executor};
+use self::outputs::{Delivery, overlap};
 use crate::bind::Datum;
 use crate::ir::Shape;
 use crate::mlx::{Array, Loans, Memory, counters};
 use crate::ort::{Context, Input};
 use crate::planner::InPlace;
+use crate::run::pacer::Pacer;
+use crate::run::{Program, executor};
 use crate::trace;
 
 /// Below this, copying an input is cheaper than wrapping it.
@@ -29,7 +31,7 @@ pub fn input_shapes(program: &Program, context: &Context) -> Result<Vec<Shape>> 
 }
 
 /// The inputs as arrays, on the caller's own memory where that pays.
-pub(super) fn lend<'a>(
+pub(in crate::run) fn lend<'a>(
     program: &Program,
     context: &'a Context,
     loans: &Loans<'a>,

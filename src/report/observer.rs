@@ -5,7 +5,8 @@ use std::cell::{Cell, RefCell};
 use anyhow::Result;
 use serde_json::json;
 
-use super::{CaptureRequest, facts};
+use super::gpu_capture::CaptureRequest;
+use super::{explain, log};
 use crate::ir::Shape;
 use crate::mlx::memory;
 use crate::ort::Context;
@@ -33,7 +34,7 @@ impl Watch {
         if self.verbose {
             let shapes = Some(run::input_shapes(program, context)?);
             if self.seen.logged_shapes.replace(shapes.clone()) != shapes {
-                super::memory_plan(run::measure(program, context)?);
+                log::memory_plan(run::measure(program, context)?);
             }
         }
         let _capture = self.capture.as_ref().and_then(|request| request.start(context));
@@ -52,7 +53,7 @@ impl Watch {
             spanned()
         } else {
             run::observe(program, spanned)
-                .map(|sizes| facts::memory_plan(trace, self.partition, program, &sizes))
+                .map(|sizes| explain::memory_plan(trace, self.partition, program, &sizes))
         };
         if let Err(error) = trace.flush() {
             context.warn(&format!("the trace ends here, because its file cannot be written: {error}"));

@@ -6,14 +6,14 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::Program;
-use super::executor::written;
-use super::pacer::step_cost;
 use super::segment::{Segment, Sighting, Signature};
-use super::step::{Fetch, Slot};
 use crate::bind::Need;
 use crate::ir::{Tensor, ValueId};
 use crate::mlx::{self, Array, Check, counters};
+use crate::run::Program;
+use crate::run::executor::written;
+use crate::run::pacer::step_cost;
+use crate::run::step::{Fetch, Slot};
 
 /// How many sightings, and how many traces, are kept for each step that starts a segment.
 const KEPT: usize = 8;
@@ -23,7 +23,7 @@ const MOST_SUPPLIED_BYTES: usize = 4 << 10;
 
 /// What is known of the segments that start at one step, the most recent first.
 #[derive(Default)]
-pub(super) struct Known {
+pub(in crate::run) struct Known {
     seen_once: VecDeque<Sighting>,
     traced: VecDeque<Segment>,
     /// The step was part of a segment that failed, and joins no other.
@@ -31,7 +31,7 @@ pub(super) struct Known {
 }
 
 /// One step that was built alone, or a segment that was replayed.
-pub(super) struct Built {
+pub(in crate::run) struct Built {
     pub steps: Range<usize>,
     pub bytes: u64,
     pub checks: Vec<(usize, Check)>,
@@ -40,7 +40,7 @@ pub(super) struct Built {
 }
 
 /// What a step was given, noted before it is built.
-pub(super) struct Given {
+pub(in crate::run) struct Given {
     inputs: Vec<(ValueId, Signature)>,
     /// The host can see elements that the signatures leave out.
     exposed: bool,
@@ -48,7 +48,7 @@ pub(super) struct Given {
 }
 
 /// One run's use of a program's cache.
-pub(super) struct Compiler<'a> {
+pub(in crate::run) struct Compiler<'a> {
     program: &'a Program,
     known: &'a [RefCell<Known>],
     open: Option<Sighting>,

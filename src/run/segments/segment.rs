@@ -5,16 +5,16 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::Program;
-use super::executor::{NoBodies, written};
-use super::step::Slot;
 use crate::bind::Datum;
 use crate::ir::{DType, Shape, Tensor, ValueId};
 use crate::mlx::{self, Array, Check, Trace};
+use crate::run::Program;
+use crate::run::executor::{NoBodies, written};
+use crate::run::step::Slot;
 
 /// All that a segment's steps can learn of a value from before it.
 #[derive(PartialEq)]
-pub(super) enum Signature {
+pub(in crate::run) enum Signature {
     Shape(Shape),
     Host(Tensor),
     /// With the order that an array was transposed by.
@@ -45,7 +45,7 @@ impl Signature {
 
 /// Steps that were built one by one, what they were given, and what they cost.
 #[derive(Default)]
-pub(super) struct Sighting {
+pub(in crate::run) struct Sighting {
     pub steps: Range<usize>,
     pub inputs: Vec<(ValueId, Signature)>,
     pub bytes: u64,
@@ -116,7 +116,7 @@ impl Outcome {
     }
 }
 
-pub(super) struct Segment {
+pub(in crate::run) struct Segment {
     pub sighting: Sighting,
     trace: Trace,
     outcomes: Vec<(ValueId, Outcome)>,

@@ -1,0 +1,106 @@
+//! MLX's fused attention and rotary embedding.
+
+use crate::ir::{DType, shape};
+use crate::mlx::Array;
+use crate::mlx::array::guard;
+use crate::mlx::array::{ABSENT, narrow};
+use crate::mlx::backend::attention::{self, Masking};
+use crate::mlx::backend::cpu;
+use crate::mlx::backend::quirks;
+use crate::mlx::runtime::counters;
+use crate::sys::mlx::*;
+use anyhow::{Result, ensure};
+
+/// Which keys each query may see.
+#[derive(Clone, Copy)]
+pub enum Mask<'a> {
+    None,
+    /// The last query sees every key, and each earlier one sees one fewer.
+    Causal,
+    /// Booleans that keep a score, or floats that are added to it.
+    Array(&'a Array),
+}
+
+impl Array {
+    /// Rotates pairs of `[batch, heads, length, size]`, each by its position over one of `periods`.
+    /// `first` holds the first position, for all of the batch or for each entry.
+    pub fn rope(&self, periods: &Self, interleaved: bool, first: &Self) -> Result<Self> {
+        let (dims, no_base) =
+            (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
+        let batch = self.dim(0)?;
+        let fits = first.rank() == 0 || first.shape() == [1] || first.shape() == [batch];
+        ensure!(fits, "the positions {first} do not fit {self}");
+        let is_vector_of_one = first.shape() == [1];
+        let first = if quirks::ROPE_OFFSET_OVERRUN.needs_detour(is_vector_of_one) {
+            &first.reshape(&[])?
+        } else {
+            first
+        };
+        let x = if quirks::ROPE_KEEPS_STRIDES.needs_detour(true) { &self.dense()? } else { self };
+        Self::summing_in_float32([x], |[x]| {
+            if let Some(fast) = cpu::rope(x, periods, interleaved, first)? {
+                return Ok(fast);
+            }
+            fast!(mlx_fast_rope_dynamic(x.raw(), dims, interleaved, no_base, 1.0, first.raw(), periods.raw()))
+        })
+    }
+
+    /// Attention of these queries, `[batch, heads, length, size]` like the keys and values, which may
+    /// have fewer heads. Not for float64 or empty operands.
+    pub fn attend(&self, keys: &Self, values: &Self, scale: f32, mask: Mask) -> Result<Self> {
+        self.attend_with_sinks(keys, values, scale, mask, None)
+    }
+
+    /// `sinks` holds one more score for each head, which takes its share of the weight and has no value.
+    pub fn attend_with_sinks(
+        &self,
+        keys: &Self,
+        values: &Self,
+        scale: f32,
+        mask: Mask,
+        sinks: Option<&Self>,
+    ) -> Result<Self> {
+        let ([batch, heads, queries, _], [_, _, length, _]) = (self.dims()?, keys.dims()?);
+        let usable = [self, keys, values].iter().all(|part| part.size() > 0 && part.dtype() != DType::F64);
+        ensure!(usable && values.dims::<4>()?[2] == length, "cannot attend {self} to {keys} and {values}");
+        if let Some(fast) = cpu::attend([self, keys, values], scale, mask, sinks)? {
+            return Ok(fast);
+        }
+        let masking =
+            Masking { is_causal: matches!(mask, Mask::Causal), has_array: matches!(mask, Mask::Array(_)) };
+        let has_fused_kernel = attention::has_fused_kernel([self, keys, values], masking)?;
+        if quirks::SPELLED_OUT_CALLS.is_present() || !has_fused_kernel {
+            // Without a fused kernel, MLX holds every score at once.
+            let scores = shape::element_count(&[batch, heads, queries, length, 4])?;
+            guard::fits_in_memory(scores)?;
+            counters::allocates(scores);
+        }
+        let (mode, array) = match mask {
+            Mask::None => (c"", ABSENT),
+            Mask::Causal => (c"causal", ABSENT),
+            Mask::Array(array) => (c"array", array.raw()),
+        };
+        let attend = |[q, k, v]: [&Self; 3]| {
+            let (mode, sinks) = (mode.as_ptr(), sinks.map_or(ABSENT, Self::raw));
+            fast!(mlx_fast_scaled_dot_product_attention(
+                q.raw(),
+                k.raw(),
+                v.raw(),
+                scale,
+                mode,
+                array,
+                sinks,
+                false
+            ))
+        };
+        let is_long_half_step = has_fused_kernel && queries == 1 && length >= 256 && self.dtype().is_half();
+        if quirks::ATTENTION_CACHE_WINDOW.needs_detour(is_long_half_step) {
+            Self::summing_in_float32([self, &keys.aligned()?, &values.aligned()?], attend)
+        } else if has_fused_kernel {
+            Self::summing_in_float32([self, keys, values], attend)
+        } else {
+            // On every device those scores would have the queries' type, and could overflow it.
+            Self::widened([self, keys, values], attend)
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Stretches of steps that are traced once and then replayed.
+
+pub mod cache;
+pub mod segment;
