@@ -32,7 +32,8 @@ test-models: build $(VENV)/dev.stamp
 # The provider's own tests on the oldest host that it supports.
 test-oldest: build $(VENV)/dev.stamp
 	$(PY) -m pip install -q --no-deps --upgrade --target target/oldest-ort onnxruntime==$(OLDEST_ORT)
-	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q -n logical tests/provider tests/ops/test_control_flow.py tests/test_models.py
+	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q -n logical tests/runtime tests/rewrites tests/ops/test_control_flow.py \
+		tests/models/test_small_models.py
 
 soak: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m soak
@@ -59,12 +60,12 @@ test-macos-wheels:
 	$(MAKE) build $(NATIVE)
 	$(MAKE) wheel ORT_MLX_VARIANT=macos14
 	$(MAKE) wheel ORT_MLX_VARIANT=macos26
-	$(PY) -m pytest -q -m macos_wheels tests/packages
+	$(PY) -m pytest -q -m macos_wheels tests/packaging
 
 test-cuda-wheel:
 	$(MAKE) build $(NATIVE)
 	$(MAKE) wheel ORT_MLX_VARIANT=cuda13
-	$(PY) -m pytest -q -m cuda_wheel tests/packages
+	$(PY) -m pytest -q -m cuda_wheel tests/packaging
 
 lint: $(VENV)/dev.stamp
 	cargo fmt --check
@@ -90,7 +91,7 @@ test-host: build $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m host
 
 test-examples: build archive $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
-	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m examples tests/packages
+	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m examples tests/packaging
 
 target/ort-headers/include/onnxruntime/core/session:
 	micromamba create -q -y --no-deps -p $(CURDIR)/target/ort-headers -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'

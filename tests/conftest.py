@@ -5,9 +5,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support")
 
-from harness import (  # noqa: E402
+from support.harness import (  # noqa: E402
     DEVICES,
     UNOPTIMIZED,
     assert_gives,

@@ -7,7 +7,7 @@ import onnx
 
 from differential.graph import graph_proto, live, model_proto
 from differential.isolation import NO_REFERENCE, our_turn
-from harness import DEVICES, UNOPTIMIZED, assert_close, cpu_session, mlx_session
+from support.harness import DEVICES, UNOPTIMIZED, assert_close, cpu_session, mlx_session
 
 
 @dataclass

@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 
-from harness import BACKEND
+from support.harness import BACKEND
 
 MEMORY_CAP = 2 << 30
 # Processor time is what is capped, so that a busy machine fails nothing. A deadlock takes none.

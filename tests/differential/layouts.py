@@ -9,8 +9,8 @@ import random
 import numpy as np
 from onnx import helper, numpy_helper
 
-from harness import i64, node_model, rand
-from llm.support import MS, pack, random_codes, tables
+from support.harness import i64, node_model, rand
+from support.transformer import MS, pack, random_codes, tables
 
 SMALL = [1, 2, 3, 5]
 RAGGED = [1, 2, 3, 7, 8, 15, 17, 31, 32, 33, 63, 65, 100, 129]
@@ -61,7 +61,11 @@ def conv(draw):
     window = draw.dims(*[[1, 2, 3, 3]] * rank)
     sides = draw.dims(*[[5, 8, 9, 19] if rank < 3 else [5, 6]] * rank)
     x = draw.floats(draw.choice([1, 2]), groups * channels, *sides)
-    node = {"group": groups, "strides": draw.dims(*[[1, 1, 2]] * rank), "pads": draw.dims(*[[0, 1]] * 2 * rank)}
+    node = {
+        "group": groups,
+        "strides": draw.dims(*[[1, 1, 2]] * rank),
+        "pads": draw.dims(*[[0, 1]] * 2 * rank),
+    }
     if draw.random() < 0.25:
         return "ConvTranspose", [x, draw.floats(groups * channels, outputs, *window)], node
     node["dilations"] = draw.dims(*[[1, 1, 2]] * rank)
@@ -161,7 +165,9 @@ def attention(draw):
     inputs = [draw.floats(batch, key_heads * repeats, queries, size)]
     inputs += [draw.floats(batch, key_heads, keys, size) for _ in range(2)]
     if draw.random() < 0.5:
-        inputs.append(draw.floats(*draw.choice([[], [batch, 1], [batch, key_heads * repeats]]), queries, keys))
+        inputs.append(
+            draw.floats(*draw.choice([[], [batch, 1], [batch, key_heads * repeats]]), queries, keys)
+        )
     return "Attention", inputs, {"opset": 23, "is_causal": int(queries == keys and draw.random() < 0.5)}
 
 

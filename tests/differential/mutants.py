@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from harness import f32, i64, node_model, rand
+from support.harness import f32, i64, node_model, rand
 
 INTEGERS = [
     0,

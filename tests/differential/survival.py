@@ -3,7 +3,7 @@
 import contextlib
 
 from differential.isolation import our_turn
-from harness import DEVICES, UNOPTIMIZED, cpu_session, open_session
+from support.harness import DEVICES, UNOPTIMIZED, cpu_session, open_session
 
 
 def survives(model, feed):

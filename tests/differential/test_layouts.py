@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from differential.layouts import FAMILIES, draw_case, slack
-from harness import UNOPTIMIZED, mlx_session, reference_outputs
+from support.harness import UNOPTIMIZED, mlx_session, reference_outputs
 
 each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 

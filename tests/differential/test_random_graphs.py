@@ -5,7 +5,7 @@ import pytest
 from differential.case import compare, mismatch, shrink
 from differential.generate import compare_seed, generate
 from differential.isolation import Child
-from harness import UNOPTIMIZED, cpu_session
+from support.harness import UNOPTIMIZED, cpu_session
 
 
 def check_seeds(seeds):

@@ -11,8 +11,8 @@ import onnx
 import pytest
 from tokenizers import Tokenizer
 
-from harness import assert_close, check, counting, cpu_session, f32, i64, mlx_session, rand, tokens
-from models import zoo
+from support import zoo
+from support.harness import assert_close, check, counting, cpu_session, f32, i64, mlx_session, rand, tokens
 
 pytestmark = pytest.mark.models
 

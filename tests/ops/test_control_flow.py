@@ -1,7 +1,18 @@
 import numpy as np
 import pytest
 
-from harness import assert_close, check, counting, cpu_session, f32, i64, open_session, parse, placement, rand
+from support.harness import (
+    assert_close,
+    check,
+    counting,
+    cpu_session,
+    f32,
+    i64,
+    open_session,
+    parse,
+    placement,
+    rand,
+)
 
 BRANCHES = """
     g (float[2, 3] x, bool outer) => (float[] y) {

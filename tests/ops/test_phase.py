@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import cpu_session, i64, mlx_session, parse
+from support.harness import cpu_session, i64, mlx_session, parse
 
 
 @pytest.mark.parametrize("transform", ['STFT(x, size, "", size)', "DFT<onesided = 1>(x)"])

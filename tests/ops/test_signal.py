@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from harness import check_op, check_rejects, f32, i64, node_model, open_session, placement, rand
+from support.harness import check_op, check_rejects, f32, i64, node_model, open_session, placement, rand
 
 WINDOWS = ["HannWindow", "HammingWindow", "BlackmanWindow"]
 

@@ -1,7 +1,7 @@
 //! Every fault and limit of a back end that the provider steers around, in one table.
 //!
 //! All are those of MLX 0.32.2, and each is worth rechecking when MLX is upgraded. Paths are under
-//! `mlx/backend` in MLX's source. `tests/ops/test_gpu_detours.py` asserts each detour by its name.
+//! `mlx/backend` in MLX's source. `tests/backend/test_gpu_detours.py` asserts each detour by its name.
 
 use serde_json::json;
 

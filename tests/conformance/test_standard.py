@@ -1,0 +1,87 @@
+"""The ONNX standard's own operator tests, as given, with weights, and without declared shapes.
+
+A case counts if it has NumPy's numeric types and the CPU provider passes it. It must then run wholly
+on MLX, unless expected_fallbacks.txt lists it; a listed case that does run there fails too.
+"""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+from support.harness import DEVICES, cpu_session, eager_and_replayed, open_session, placement
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    # The standard does not fix the random generator.
+    UNSEEDED = re.compile("bernoulli|random|multinomial|training_dropout(?!_zero_ratio)")
+    CASES = {case.name: case for case in load_model_tests(kind="node") if not UNSEEDED.search(case.name)}
+
+LINES = Path(__file__).with_name("expected_fallbacks.txt").read_text().splitlines()
+FALLBACKS = {name: devices for name, *devices in (line.split() for line in LINES if line and line[0] != "#")}
+
+
+def numeric(values):
+    arrays = [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
+    if not all(isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in arrays):
+        pytest.skip("not NumPy's numeric tensors")
+    return [np.asarray(array) for array in arrays]
+
+
+def forms(model, feed):
+    yield model, feed
+    weighted, shapeless = onnx.ModelProto(), onnx.ModelProto()
+    weighted.CopyFrom(model)
+    weighted.ir_version = max(model.ir_version, 4)
+    names = [value.name for value in model.graph.input]
+    weighted.graph.initializer.extend(onnx.numpy_helper.from_array(feed[name], name) for name in names[1:])
+    del weighted.graph.input[1:]
+    yield weighted, {name: feed[name] for name in names[:1]}
+    shapeless.CopyFrom(model)
+    for value in (*shapeless.graph.input, *shapeless.graph.output, *shapeless.graph.value_info):
+        value.type.tensor_type.ClearField("shape")
+    yield shapeless, feed
+
+
+def compare(got, want, case):
+    for a, b in zip(got, want, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        if a.dtype.kind == "f":
+            slack = 4 * float(np.finfo(a.dtype).eps)
+            np.testing.assert_allclose(
+                a.astype(float), b.astype(float), max(case.rtol, slack), max(case.atol, slack, 1e-5)
+            )
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_standard_case(name):
+    case = CASES[name]
+    inputs, want = map(numeric, case.data_sets[0])
+    given = dict(zip((value.name for value in case.model.graph.input), inputs, strict=False))
+    counted, fell_back = False, {}
+    for model, feed in forms(case.model, given):
+        try:
+            compare(cpu_session(model).run(None, feed), want, case)
+        except Exception:
+            continue
+        counted = True
+        for device in DEVICES:
+            session = open_session(model, device=device)
+            for got in eager_and_replayed(session, feed):
+                compare(got, want, case)
+            if left := placement(session)[1]:
+                fell_back["cpu" if device == "cpu" else "gpu"] = left
+    if not counted:
+        pytest.skip("the CPU provider does not pass it")
+    tested = {"cpu" if device == "cpu" else "gpu" for device in DEVICES}
+    assert fell_back.keys() == tested.intersection(FALLBACKS.get(name, [])), fell_back
+
+
+def test_every_expected_fallback_is_a_case():
+    assert set(FALLBACKS) <= set(CASES)

@@ -1,0 +1,133 @@
+"""Products of 8-bit integers, which must be exact.
+
+The CPU provider's uint8 by int8 kernels saturate on some processors, so sums are checked against NumPy,
+and the rest against the CPU provider with weights too small to saturate.
+"""
+
+import numpy as np
+import pytest
+
+from support.harness import check_op, check_rejects, f32, rand
+
+PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
+
+
+def draw(dtype, *shape, seed=0):
+    info = np.iinfo(dtype)
+    return np.asarray(np.random.default_rng([seed, *shape]).integers(info.min, info.max + 1, shape), dtype)
+
+
+def scales(*shape):
+    return f32(np.abs(rand(*shape)) / 200 + 0.002)
+
+
+def product(a, b, a_zero=0, b_zero=0):
+    return ((a.astype(np.int64) - a_zero) @ (b.astype(np.int64) - b_zero)).astype(np.int32)
+
+
+@pytest.mark.parametrize(("left", "right"), [*PAIRS, (np.int8, np.uint8)])
+@pytest.mark.parametrize("terms", [0, 1, 257, 1100])
+def test_matmul_integer(device, left, right, terms):
+    a, b, a_zero, b_zero = draw(left, 2, 3, terms), draw(right, terms, 5), draw(left), draw(right, 5)
+    check_op(device, "MatMulInteger", [a, b], want=[product(a, b)])
+    check_op(device, "MatMulInteger", [a, b, a_zero, b_zero], want=[product(a, b, a_zero, b_zero)])
+
+
+@pytest.mark.parametrize(
+    ("a", "a_zero", "b", "b_zero"),
+    [
+        (np.uint8(255), 0, np.uint8(255), 0),
+        (np.int8(127), -128, np.int8(-128), 127),
+        (np.uint8(255), 0, np.int8(127), 0),
+        (np.uint8(255), 128, np.int8(-127), 0),
+    ],
+)
+def test_sums_of_extreme_values_stay_exact(device, a, a_zero, b, b_zero):
+    inputs = [np.full((2, 40001), a), np.full((40001, 2), b), a.dtype.type(a_zero), b.dtype.type(b_zero)]
+    check_op(device, "MatMulInteger", inputs, want=[product(*inputs)])
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2)), ((0, 4), (4, 2))],
+)
+def test_matmul_integer_shapes(device, left, right):
+    inputs = [draw(np.uint8, *left), draw(np.uint8, *right), draw(np.uint8, 1), draw(np.uint8, 1, seed=1)]
+    check_op(device, "MatMulInteger", inputs, want=[product(*inputs)])
+
+
+def test_zero_points_for_each_row_and_each_batch(device):
+    a, b, rows, columns = (draw(np.uint8, *shape) for shape in [(3, 4), (2, 4, 5), (3,), (2, 1, 5)])
+    check_op(device, "MatMulInteger", [a, b, rows, columns], want=[product(a, b, rows[:, None], columns)])
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+@pytest.mark.parametrize("columns", [(), (1,), (6,)])
+@pytest.mark.parametrize("opset", [10, 21])
+def test_qlinear_matmul(device, left, right, columns, opset):
+    b = [draw(right, 300, 6) // 2, scales(*columns), draw(right, *columns) // 4]
+    inputs = [draw(left, 2, 7, 300), f32(0.02), draw(left), *b, f32(0.3), draw(left, seed=2)]
+    check_op(device, "QLinearMatMul", inputs, opset=opset)
+
+
+CONVOLUTIONS = [
+    ((2, 3, 7, 6), (4, 3, 3, 2), {"pads": [1, 0, 2, 1]}),
+    ((1, 64, 5, 5), (32, 64, 3, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 1]}),
+    ((1, 4, 6, 6), (6, 2, 2, 2), {"group": 2, "dilations": [2, 1]}),
+    ((2, 4, 6, 6), (8, 1, 3, 3), {"group": 4, "pads": [1, 1, 1, 1]}),
+    ((1, 8, 4, 4), (5, 8, 1, 1), {}),
+    ((2, 2, 600), (2, 1, 520), {"group": 2, "auto_pad": "SAME_LOWER"}),
+    ((1, 2, 4, 4, 4), (2, 1, 2, 2, 2), {"group": 2, "strides": [2, 1, 2]}),
+    ((0, 3, 5, 5), (4, 3, 3, 3), {}),
+]
+
+
+@pytest.mark.parametrize(("shape", "kernel", "attributes"), CONVOLUTIONS)
+def test_conv_integer(device, shape, kernel, attributes):
+    inputs = [draw(np.uint8, *shape), draw(np.uint8, *kernel), np.uint8(7), np.uint8(250)]
+    check_op(device, "ConvInteger", inputs, **attributes)
+    check_op(device, "ConvInteger", inputs[:2], **attributes)
+
+
+def test_conv_integer_with_a_zero_point_for_each_output(device):
+    x, w, zero = draw(np.int8, 1, 6, 5), draw(np.int8, 4, 3, 1), draw(np.int8, 4)
+    groups = [product(w[2 * g :][:2, :, 0], x[0, 3 * g :][:3], zero[2 * g :][:2, None], -3) for g in (0, 1)]
+    check_op(device, "ConvInteger", [x, w, np.int8(-3), zero], group=2, want=[np.concatenate(groups)[None]])
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+@pytest.mark.parametrize(("shape", "kernel", "attributes"), CONVOLUTIONS)
+def test_qlinear_conv(device, left, right, shape, kernel, attributes):
+    outputs = kernel[0]
+    w = [draw(right, *kernel) // 2, scales(outputs), np.full(outputs, 60 * (right == np.uint8), right)]
+    bias = 100 * rand(outputs, dtype=np.int32)
+    inputs = [draw(left, *shape), f32(0.02), draw(left), *w, f32(0.05), draw(left, seed=2), bias]
+    check_op(device, "QLinearConv", inputs, **attributes)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("columns", [(1,), (6,)])
+@pytest.mark.parametrize("extras", [False, True])
+def test_products_that_end_in_floats(device, dtype, columns, extras):
+    b, scale = draw(dtype, 300, 6) // 2, scales(*columns)
+    a_zero, b_zero, bias = (draw(np.uint8, 1), draw(dtype, *columns) // 4, rand(6)) if extras else [None] * 3
+    node = {"domain": "com.microsoft"}
+    check_op(device, "DynamicQuantizeMatMul", [rand(2, 3, 300), b, scale, b_zero, bias], **node)
+    inputs = [draw(np.uint8, 2, 3, 300), b, f32([0.01]), scale, a_zero, b_zero, bias]
+    check_op(device, "MatMulIntegerToFloat", inputs, **node)
+
+
+@pytest.mark.parametrize(
+    ("op", "good", "bad", "message"),
+    [
+        ("MatMulInteger", [(3, 4), (4, 5)], [(3, 4), (5, 5)], "cannot multiply"),
+        ("MatMulInteger", [(3, 4), (4, 5), (), (5,)], [(3, 4), (4, 5), (), (4,)], "zero point"),
+        ("MatMulInteger", [(3, 4), (4, 5), ()], [(3, 4), (4, 5), (0,)], "zero point"),
+        ("ConvInteger", [(1, 2, 3), (4, 2, 3)], [(1, 3, 3), (4, 2, 3)], "do not fit"),
+        ("ConvInteger", [(1, 2, 3), (4, 2, 3)], [(1, 2, 2), (4, 2, 3)], "does not fit"),
+        ("ConvInteger", [(1, 2, 3), (4, 2, 3), ()], [(1, 2, 3), (4, 2, 3), (2,)], "more than one zero point"),
+    ],
+)
+def test_bad_shapes_are_errors(device, op, good, bad, message):
+    good, bad = ([draw(np.uint8, *shape) for shape in shapes] for shapes in (good, bad))
+    check_rejects(device, op, good, bad, message)
