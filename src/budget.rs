@@ -1,4 +1,4 @@
-//! MLX's process-wide memory budgets, and what keeps its free cache in check without one.
+//! MLX's process-wide memory budgets, and what keeps its buffer cache in check without one.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,7 +11,7 @@ use crate::mlx::memory::{self, Limit};
 /// The budgets in force, by `Limit`. A session's end does not reset them.
 static IN_FORCE: Mutex<[Option<usize>; 3]> = Mutex::new([None; 3]);
 
-/// The sum of every live [`CacheShare`].
+/// The sum of every live [`BufferCacheShare`].
 static CACHE_NEEDED: AtomicUsize = AtomicUsize::new(0);
 
 /// A cache this small is not worth emptying.
@@ -60,7 +60,7 @@ fn apply_with(budgets: &[(Limit, usize)], mut set: impl FnMut(Limit, usize) -> R
 }
 
 /// Lets freed buffers pile up as Metal's default does, unless there is a cache budget.
-pub fn imitate_metal_cache() -> Result<()> {
+pub fn imitate_gpu_buffer_cache() -> Result<()> {
     static ONCE: Once = Once::new();
     let mut outcome = Ok(0);
     if in_force(Limit::Cache).is_none() {
@@ -70,34 +70,34 @@ pub fn imitate_metal_cache() -> Result<()> {
     outcome.map(drop)
 }
 
-/// How much of MLX's free cache one partition's runs need: the most that one of them has added.
+/// How much of MLX's buffer cache one partition's runs need: the most that one of them has added.
 #[derive(Default)]
-pub struct CacheShare(Cell<usize>);
+pub struct BufferCacheShare(Cell<usize>);
 
-impl CacheShare {
+impl BufferCacheShare {
     /// Measures `run`, then empties the cache if it is well past what all sessions need.
-    pub fn watch<R>(&self, run: impl FnOnce() -> Result<R>) -> Result<R> {
+    pub fn measure<R>(&self, run: impl FnOnce() -> Result<R>) -> Result<R> {
         let before = memory::cache_bytes()?;
         let outcome = run();
         let more = memory::cache_bytes()?.saturating_sub(before).saturating_sub(self.0.get());
         self.0.set(self.0.get() + more);
         CACHE_NEEDED.fetch_add(more, Ordering::Relaxed);
-        trim_cache()?;
+        trim_buffer_cache()?;
         outcome
     }
 }
 
-impl Drop for CacheShare {
+impl Drop for BufferCacheShare {
     fn drop(&mut self) {
         CACHE_NEEDED.fetch_sub(self.0.get(), Ordering::Relaxed);
         // The next load or run tries again, and reports a failure.
-        if let Err(error) = trim_cache() {
+        if let Err(error) = trim_buffer_cache() {
             log::debug!("cannot empty MLX's cache: {error:#}");
         }
     }
 }
 
-pub fn trim_cache() -> Result<()> {
+pub fn trim_buffer_cache() -> Result<()> {
     let (cached, needed) = (memory::cache_bytes()?, CACHE_NEEDED.load(Ordering::Relaxed));
     if in_force(Limit::Cache).is_none() && cached > SMALL_CACHE.max(needed + needed / 2) {
         log::debug!("emptying a cache of {cached} bytes; runs need {needed}");

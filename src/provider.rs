@@ -10,13 +10,13 @@ use crate::bind::Rules;
 use crate::config::Config;
 use crate::ir::Graph;
 use crate::mlx::memory::Limit;
-use crate::mlx::{self, Backend, Device, Owned};
+use crate::mlx::{self, Backend, Device, Owned, events};
 use crate::ort::{Code, Context, Failure, Gpu, Hardware, Logger, Offer, Provider};
 use crate::report::gpu_capture::CaptureRequest;
-use crate::report::observer::Watch;
+use crate::report::observer::Observer;
 use crate::report::{explain, log};
 use crate::run::{Program, Weights};
-use crate::trace::{self, Trace};
+use crate::trace::Trace;
 use crate::{budget, ops, partition, rewrite, run};
 
 // Policies favour a provider of the GPU's own vendor, and then go by name, which would put Core ML first.
@@ -43,9 +43,9 @@ pub struct Kernel {
 
 struct Loaded {
     program: Program,
-    watch: Watch,
-    /// Last, so that it trims the cache after the weights have gone into it.
-    cache: budget::CacheShare,
+    observer: Observer,
+    /// Last, so that it trims the buffer cache after the weights have gone into it.
+    buffer_cache: budget::BufferCacheShare,
 }
 
 impl Mlx {
@@ -102,8 +102,8 @@ impl Provider for Mlx {
         };
         let trace = config.trace.as_deref().map(Trace::open).transpose().map_err(invalid)?;
         let apply_budgets = || {
-            if matches!(device, Device::CpuAs(_)) && backend == Backend::Cpu {
-                budget::imitate_metal_cache()?;
+            if device.needs_a_gpus_buffer_cache() {
+                budget::imitate_gpu_buffer_cache()?;
             }
             budget::apply(&config.budgets)
         };
@@ -142,11 +142,11 @@ impl Provider for Mlx {
         mlx::on_owner(self.device, || {
             let mut weights = Weights::default();
             let load = |mut graph: Graph| {
-                let _span = trace::span("load");
+                let _span = events::span("load");
                 let (partition, nodes) = (self.partitions.fetch_add(1, Ordering::Relaxed), graph.nodes.len());
                 let rewrites = rewrite::apply(&mut graph, &self.rules(&[]));
                 let mut program = Program::load(&graph, self.rules(&[]).bind(&graph)?, &mut weights)?;
-                if self.config.compile.unwrap_or(self.device != Device::Cpu) {
+                if self.config.compile.unwrap_or(self.device.compiles_by_default()) {
                     program.enable_compiling();
                 }
                 log::compiled(&self.config, &program, &rewrites);
@@ -154,19 +154,20 @@ impl Provider for Mlx {
                     .iter()
                     .for_each(|trace| explain::partition(trace, partition, nodes, &program, &rewrites));
                 let (trace, capture) = (self.trace.clone(), self.capture.clone());
-                let watch = Watch {
+                let observer = Observer {
                     partition,
                     verbose: self.config.verbose,
                     trace,
                     capture,
                     seen: Default::default(),
                 };
-                let loaded = Owned::new(Loaded { program, watch, cache: Default::default() });
+                let loaded = Owned::new(Loaded { program, observer, buffer_cache: Default::default() });
                 Ok(Kernel { device: self.device, loaded, running: Mutex::default() })
             };
-            let kernels = trace::during(self.trace.as_ref(), || partitions.into_iter().map(load).collect());
+            let kernels =
+                events::tracing_to(self.trace.as_ref(), || partitions.into_iter().map(load).collect());
             drop(weights);
-            budget::trim_cache()?;
+            budget::trim_buffer_cache()?;
             self.flush_trace()?;
             kernels
         })
@@ -176,8 +177,8 @@ impl Provider for Mlx {
         mlx::ensure_usable()?;
         let _running = kernel.running.lock();
         mlx::on_owner(kernel.device, || {
-            let Loaded { program, watch, cache } = kernel.loaded.get();
-            watch.run(program, context, || cache.watch(|| run::run(program, context)))
+            let Loaded { program, observer, buffer_cache } = kernel.loaded.get();
+            observer.run(program, context, |log| buffer_cache.measure(|| run::run(program, context, log)))
         })
     }
 }

@@ -1,7 +1,5 @@
-//! Writes Chrome's trace format, which Perfetto opens. With no trace in force, nothing here reads a
-//! clock or allocates.
+//! Writes Chrome's trace format, which Perfetto opens.
 
-use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -23,10 +21,6 @@ type Identity = (u64, u64);
 
 /// The files that live sessions write to.
 static OPEN: Mutex<Vec<(Identity, Weak<Mutex<Writer>>)>> = Mutex::new(Vec::new());
-
-thread_local! {
-    static CURRENT: RefCell<Option<Trace>> = const { RefCell::new(None) };
-}
 
 struct Writer {
     file: File,
@@ -88,6 +82,16 @@ impl Trace {
         self.write("i", name, None, args);
     }
 
+    /// Records a stretch of time that ends now.
+    pub fn span(&self, name: &str, start: Instant, args: Value) {
+        self.write("X", name, Some(start), args);
+    }
+
+    /// Adds a point to a graph, with a series for each of the object's numbers.
+    pub fn counter(&self, name: &str, series: Value) {
+        self.write("C", name, None, series);
+    }
+
     /// Makes the file whole. A failure is reported once, and ends the trace.
     pub fn flush(&self) -> io::Result<()> {
         let mut writer = lock(&self.writer);
@@ -140,52 +144,6 @@ fn writer_for(path: &Path) -> io::Result<Arc<Mutex<Writer>>> {
     Ok(writer)
 }
 
-/// Sends this thread's spans and counters to `trace`, or nowhere, for the length of `work`.
-pub fn during<R>(trace: Option<&Trace>, work: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Trace>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            CURRENT.set(self.0.take());
-        }
-    }
-    let _restore = Restore(CURRENT.replace(trace.cloned()));
-    work()
-}
-
-/// A stretch of time, which ends when this is dropped.
-#[must_use]
-pub struct Span(Option<(Trace, &'static str, Instant, Value)>);
-
-pub fn span(name: &'static str) -> Span {
-    span_with(name, || json!({}))
-}
-
-pub fn span_with(name: &'static str, args: impl FnOnce() -> Value) -> Span {
-    Span(CURRENT.with_borrow(Clone::clone).map(|trace| (trace, name, Instant::now(), args())))
-}
-
-impl Drop for Span {
-    fn drop(&mut self) {
-        if let Some((trace, name, start, args)) = self.0.take() {
-            trace.write("X", name, Some(start), args);
-        }
-    }
-}
-
-/// Records a fact in the trace that is in force, if there is one.
-pub fn instant(name: &str, args: impl FnOnce() -> Value) {
-    if let Some(trace) = CURRENT.with_borrow(Clone::clone) {
-        trace.instant(name, args());
-    }
-}
-
-/// Adds a point to a graph, with a series for each of the object's numbers.
-pub fn counter(name: &str, series: impl FnOnce() -> Value) {
-    if let Some(trace) = CURRENT.with_borrow(Clone::clone) {
-        trace.write("C", name, None, series());
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -194,13 +152,10 @@ mod tests {
     fn a_run_of_any_length_holds_a_bounded_number_of_events() {
         let path = std::env::temp_dir().join(format!("ort-mlx-trace-{}.json", std::process::id()));
         let trace = Trace::open(&path).unwrap();
-        during(Some(&trace), || {
-            for _ in 0..20_000 {
-                drop(span("step"));
-                assert!(lock(&trace.writer).pending.len() <= MOST_PENDING_BYTES);
-            }
-        });
-        drop(span_with("outside", || unreachable!("no trace is in force")));
+        for _ in 0..20_000 {
+            trace.span("step", Instant::now(), json!({}));
+            assert!(lock(&trace.writer).pending.len() <= MOST_PENDING_BYTES);
+        }
         trace.flush().unwrap();
         let events: Vec<Value> = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
         std::fs::remove_file(path).unwrap();

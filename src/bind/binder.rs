@@ -12,9 +12,21 @@ use anyhow::{Context, Result, bail, ensure};
 use super::attribute::FromAttribute;
 use super::lowering::Results;
 use super::types::{self, Types};
-use super::{BodyOperand, Bound, BoundBody, Datum, Frame, Lowering, Need, Operand, Rules, Source};
+use super::{BodyOperand, Bound, BoundBody, Datum, Frame, Lowering, Need, Operand, Source};
 use crate::ir::{Attribute, Constant, DType, Graph, Node, Shape, Tensor, ValueId};
-use crate::mlx::Array;
+use crate::mlx::{Array, Device};
+
+pub type Bind = fn(&mut Binder) -> Bound;
+
+/// What binding needs to know of the session.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    /// The operator table.
+    pub find: fn(&Node) -> Result<Bind>,
+    pub device: Device,
+    /// Operator types and node names to refuse.
+    pub exclude: &'a [String],
+}
 
 pub struct Binder<'a> {
     rules: &'a Rules<'a>,
@@ -30,7 +42,7 @@ pub struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    pub(super) fn new(rules: &'a Rules, graph: &'a Graph, node: &'a Node, uses: &'a [usize]) -> Self {
+    fn new(rules: &'a Rules, graph: &'a Graph, node: &'a Node, uses: &'a [usize]) -> Self {
         Self {
             rules,
             graph,
@@ -44,7 +56,7 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub(super) fn finish(self, lowering: Lowering) -> Bound {
+    fn finish(self, lowering: Lowering) -> Bound {
         if let Some(index) =
             (0..self.node.inputs.len()).find(|&index| self.has(index) && !self.read_inputs[index])
         {
@@ -313,5 +325,30 @@ impl<'a> Binder<'a> {
         build: impl Fn(&Frame) -> Result<R> + 'static,
     ) -> Bound {
         Ok(Lowering { view_of: Some(source.index()), ..Lowering::new(build) })
+    }
+}
+
+impl Rules<'_> {
+    /// `uses` counts how often each value is consumed.
+    pub fn bind_node(&self, graph: &Graph, node: &Node, uses: &[usize]) -> Bound {
+        let excluded = self.exclude.iter().any(|name| *name == node.op_type || *name == node.name);
+        ensure!(!excluded, "the exclude option names it");
+        let bind = (self.find)(node)?;
+        let mut binder = Binder::new(self, graph, node, uses);
+        let lowering = bind(&mut binder)?;
+        binder.finish(lowering)
+    }
+
+    pub fn bind_each(&self, graph: &Graph) -> impl Iterator<Item = Bound> {
+        let uses = graph.use_counts();
+        graph.nodes.iter().map(move |node| self.bind_node(graph, node, &uses))
+    }
+
+    /// One lowering for each node, or the first refusal.
+    pub fn bind(&self, graph: &Graph) -> Result<Vec<Lowering>> {
+        self.bind_each(graph)
+            .zip(&graph.nodes)
+            .map(|(bound, node)| bound.with_context(|| node.to_string()))
+            .collect()
     }
 }

@@ -35,6 +35,11 @@ impl Datum {
         self.0.1.get()
     }
 
+    /// Whether the host can read the elements without waiting for the device.
+    pub fn is_at_hand(&self) -> bool {
+        self.on_host().is_some() || self.on_device().is_some_and(Array::is_on_host)
+    }
+
     pub fn array(&self) -> Result<&Array> {
         if let (None, Some(tensor)) = (self.on_device(), self.on_host()) {
             let _ = self.0.0.set(Array::from_tensor(tensor)?);

@@ -7,6 +7,8 @@ mod legacy;
 mod math;
 mod ml;
 mod nn;
+mod operator;
+mod prelude;
 mod quant;
 mod signal;
 mod tensor;
@@ -14,13 +16,13 @@ mod transformer;
 mod vision;
 
 use std::collections::HashMap;
-use std::ops::RangeFrom;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 pub use fused::attention::AttendInput;
 pub use fused::layers::DOMAIN as REWRITTEN;
 
+use self::operator::Operator;
 use crate::bind::Bind;
 use crate::ir::Node;
 
@@ -75,44 +77,6 @@ const FAMILIES: &[&[Operator]] = &[
     vision::resize::OPERATORS,
     vision::roi::OPERATORS,
 ];
-
-/// What an operator's file imports.
-mod prelude {
-    pub use anyhow::{Context, Result, bail, ensure};
-    pub use itertools::Itertools;
-
-    pub(super) use super::{Operator, op};
-    pub use crate::bind::types::*;
-    pub use crate::bind::{Binder, Bound, Datum, Frame, Operand};
-    pub use crate::ir::shape::{self, Span};
-    pub use crate::ir::{DType, Number, Shape, Tensor};
-    pub use crate::mlx::{Array, Reduction};
-}
-
-struct Operator {
-    domain: &'static str,
-    name: &'static str,
-    /// The definitions that `bind` handles, by the opset in which each appeared.
-    versions: RangeFrom<u32>,
-    /// What it refuses or does differently, for `docs/operators.md`.
-    #[cfg_attr(not(test), allow(dead_code))]
-    limits: &'static str,
-    bind: Bind,
-}
-
-const fn op(name: &'static str, versions: RangeFrom<u32>, bind: Bind) -> Operator {
-    Operator { domain: "", name, versions, limits: "", bind }
-}
-
-impl Operator {
-    const fn domain(self, domain: &'static str) -> Self {
-        Self { domain, ..self }
-    }
-
-    const fn limits(self, limits: &'static str) -> Self {
-        Self { limits, ..self }
-    }
-}
 
 fn table() -> impl Iterator<Item = &'static Operator> {
     FAMILIES.iter().copied().flatten()

@@ -195,6 +195,16 @@ impl Drop for Pairs {
     }
 }
 
+/// The kind is read as an integer, since a newer host may have some that the enum lacks.
+fn is_of_kind(device: *const OrtHardwareDevice, kind: OrtHardwareDeviceType) -> bool {
+    type ReturnsEnum = unsafe extern "system" fn(*const OrtHardwareDevice) -> OrtHardwareDeviceType;
+    type ReturnsInteger = unsafe extern "system" fn(*const OrtHardwareDevice) -> i32;
+    // SAFETY: C returns an enum as an int, and the host keeps its devices alive.
+    unsafe {
+        std::mem::transmute::<ReturnsEnum, ReturnsInteger>(api().HardwareDevice_Type)(device) == kind as i32
+    }
+}
+
 impl Factory {
     /// The hardware that the provider runs on, among the `discovered` if it is there.
     ///
@@ -203,14 +213,15 @@ impl Factory {
     fn device(&self, discovered: &[*const OrtHardwareDevice]) -> Result<*const OrtHardwareDevice> {
         use OrtHardwareDeviceType::*;
         // SAFETY: the host keeps its devices alive.
-        let kind = |device| unsafe { (api().HardwareDevice_Type)(device) };
-        // SAFETY: as above.
         let vendor_id = |device| unsafe { (api().HardwareDevice_VendorId)(device) };
         let mut discovered = discovered.iter().copied();
         let Some(gpu) = self.hardware.gpu else {
-            return discovered.find(|&one| kind(one) == OrtHardwareDeviceType_CPU).context("there is no CPU");
+            return discovered
+                .find(|&one| is_of_kind(one, OrtHardwareDeviceType_CPU))
+                .context("there is no CPU");
         };
-        let is_our_gpu = |&one: &_| kind(one) == OrtHardwareDeviceType_GPU && vendor_id(one) == gpu.vendor_id;
+        let is_our_gpu =
+            |&one: &_| is_of_kind(one, OrtHardwareDeviceType_GPU) && vendor_id(one) == gpu.vendor_id;
         if let Some(device) = discovered.find(is_our_gpu) {
             return Ok(device);
         }

@@ -119,11 +119,10 @@ impl Scope<'_> {
     }
 
     fn add_node(&mut self, handle: *const OrtNode) -> Result<()> {
+        let domain = get_text!(Node_GetDomain(handle))?;
         let mut node = Node {
             name: get_text!(Node_GetName(handle))?,
-            domain: Some(get_text!(Node_GetDomain(handle))?)
-                .filter(|domain| domain != "ai.onnx")
-                .unwrap_or_default(),
+            domain: if domain == "ai.onnx" { String::new() } else { domain },
             op_type: get_text!(Node_GetOperatorType(handle))?,
             version: get!(Node_GetSinceVersion(handle) -> 0i32)?.try_into().unwrap_or(0),
             inputs: self.optional_values(&list!(Node_GetNumInputs, Node_GetInputs, handle)?)?,
@@ -204,9 +203,19 @@ fn tensor_type(info: *const OrtValueInfo) -> Result<(Option<DType>, Option<Shape
 /// `None` for a graph, which is listed apart.
 fn read_attribute(attribute: *const OrtOpAttr) -> Option<Attribute> {
     use OrtOpAttrType::*;
-    let Ok(kind) = get!(OpAttr_GetType(attribute) -> ORT_OP_ATTR_UNDEFINED) else {
-        return Some(Attribute::Other);
-    };
+    const KINDS: [OrtOpAttrType; 8] = [
+        ORT_OP_ATTR_INT,
+        ORT_OP_ATTR_INTS,
+        ORT_OP_ATTR_FLOAT,
+        ORT_OP_ATTR_FLOATS,
+        ORT_OP_ATTR_STRING,
+        ORT_OP_ATTR_STRINGS,
+        ORT_OP_ATTR_GRAPH,
+        ORT_OP_ATTR_TENSOR,
+    ];
+    // The kind is read as an integer, since a newer host may have some that the enum lacks.
+    let code = get!(OpAttr_GetType(attribute) -> 0i32).unwrap_or(0);
+    let kind = KINDS.into_iter().find(|&kind| kind as i32 == code).unwrap_or(ORT_OP_ATTR_UNDEFINED);
     let bytes = || -> Result<Vec<u8>> {
         let mut size = 0;
         // With no buffer, the call fails and reports the size that it needs.

@@ -1,6 +1,6 @@
 //! Keeps shape arithmetic on the host, so that reading it never waits for the device.
 
-use super::{Access, Dataflow, Plan};
+use super::{Access, Dataflow, Plan, ValueId};
 
 pub fn assign(flow: &Dataflow, plan: &mut Plan) {
     // Walk back from each host read through the steps that the host can evaluate.
@@ -24,7 +24,13 @@ pub fn assign(flow: &Dataflow, plan: &mut Plan) {
                 known[value] = true;
             }
         }
-        step_plan.on_host = step.host_capable && step.uses().all(|value| known[value]);
+        let is_too_large = |&(value, access): &(ValueId, Access)| match flow.declared_sizes.get(value) {
+            Some(&Some(size)) => access == Access::Data && !step_plan.host_takes(size),
+            _ => false,
+        };
+        step_plan.on_host = step.host_capable
+            && step.uses().all(|value| known[value])
+            && !step.reads.iter().any(is_too_large);
         step.writes.iter().for_each(|&value| known[value] = step_plan.on_host);
     }
 }

@@ -4,16 +4,16 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::ir::Node;
-use crate::planner::{Buffer, Footprint, Sizes};
-use crate::run::Program;
+use crate::planner::{Buffer, Footprint};
+use crate::run::{NodeName, Program, RunLog};
 use crate::trace::Trace;
 
-fn node((name, op_type): (&str, &str)) -> Value {
-    json!({ "name": name, "op_type": op_type })
+fn node(node: &NodeName) -> Value {
+    json!({ "name": node.name, "op_type": node.op_type })
 }
 
 pub fn refusal(trace: &Trace, refused: &Node, reason: &anyhow::Error) {
-    let node = node((&refused.name, &refused.op_type));
+    let node = node(&refused.into());
     trace.instant("refusal", json!({ "node": node, "reason": format!("{reason:#}") }));
 }
 
@@ -33,15 +33,14 @@ pub fn partition(trace: &Trace, number: usize, nodes: usize, program: &Program, 
 }
 
 fn read_backs(program: &Program) -> Vec<Value> {
-    let steps = &program.flow().steps;
-    let own = program.plan().read_backs.iter().filter_map(|value| {
-        let maker = steps.iter().position(|step| step.writes.contains(value))?;
-        Some(node(program.node(maker)))
-    });
+    let makers = program.plan().read_backs.iter().filter_map(|&value| program.step_that_writes(value));
+    let own = makers.map(|step| node(program.node(step)));
     own.chain(program.bodies().flat_map(read_backs)).collect()
 }
 
-pub fn memory_plan(trace: &Trace, number: usize, program: &Program, sizes: &Sizes) {
+/// The memory plan at the sizes of a partition's first run, and where that run's steps were computed.
+pub fn first_run(trace: &Trace, number: usize, program: &Program, log: &RunLog) {
+    let sizes = &log.sizes;
     let (flow, plan) = (program.flow(), program.plan());
     let timeline = plan.timeline(flow, sizes);
     let mut last_use = vec![0; flow.value_count];
@@ -75,6 +74,8 @@ pub fn memory_plan(trace: &Trace, number: usize, program: &Program, sizes: &Size
         "unreused_bytes": unreused_bytes,
         "view_bytes": view_bytes,
         "peak_node": timeline.step_bytes.iter().position(|&bytes| bytes == peak_bytes).map(|step| node(program.node(step))),
+        "host_steps": log.host_steps,
+        "read_backs": log.read_backs.iter().map(node).collect_vec(),
         "step_bytes": timeline.step_bytes,
         "buffers": timeline.buffers.iter().map(buffer).collect_vec(),
     });

@@ -8,12 +8,12 @@ use serde_json::json;
 use super::gpu_capture::CaptureRequest;
 use super::{explain, log};
 use crate::ir::Shape;
-use crate::mlx::memory;
+use crate::mlx::{events, memory};
 use crate::ort::Context;
-use crate::run::{self, Program};
-use crate::trace::{self, Trace};
+use crate::run::{self, Program, RunLog};
+use crate::trace::Trace;
 
-pub struct Watch {
+pub struct Observer {
     /// The partition's number in its session.
     pub partition: usize,
     pub verbose: bool,
@@ -26,11 +26,17 @@ pub struct Watch {
 pub struct Seen {
     /// The input shapes that the memory plan was last logged for.
     logged_shapes: RefCell<Option<Vec<Shape>>>,
-    is_plan_traced: Cell<bool>,
+    has_run: Cell<bool>,
 }
 
-impl Watch {
-    pub fn run(&self, program: &Program, context: &Context, run: impl FnOnce() -> Result<()>) -> Result<()> {
+impl Observer {
+    /// Calls `run`, with a log to fill in if the trace has yet to hear what a run does.
+    pub fn run(
+        &self,
+        program: &Program,
+        context: &Context,
+        run: impl FnOnce(Option<&mut RunLog>) -> Result<()>,
+    ) -> Result<()> {
         if self.verbose {
             let shapes = Some(run::input_shapes(program, context)?);
             if self.seen.logged_shapes.replace(shapes.clone()) != shapes {
@@ -38,23 +44,19 @@ impl Watch {
             }
         }
         let _capture = self.capture.as_ref().and_then(|request| request.start(context));
-        // Also without a trace, so that this run stays out of one that it interrupts.
-        let spanned = || {
-            trace::during(self.trace.as_ref(), || {
-                let _span = trace::span_with("run", || json!({ "partition": self.partition }));
-                memory::trace_counters();
-                let outcome = run();
-                memory::trace_counters();
-                outcome
-            })
-        };
-        let Some(trace) = &self.trace else { return spanned() };
-        let outcome = if self.seen.is_plan_traced.replace(true) {
-            spanned()
-        } else {
-            run::observe(program, spanned)
-                .map(|sizes| explain::memory_plan(trace, self.partition, program, &sizes))
-        };
+        let Some(trace) = &self.trace else { return run(None) };
+        let is_first_run = !self.seen.has_run.replace(true);
+        let mut run_log = is_first_run.then(|| RunLog::new(program));
+        let outcome = events::tracing_to(Some(trace), || {
+            let _span = events::span_with("run", || json!({ "partition": self.partition }));
+            memory::trace_counters();
+            let outcome = run(run_log.as_mut());
+            memory::trace_counters();
+            outcome
+        });
+        if let (Ok(()), Some(run_log)) = (&outcome, &run_log) {
+            explain::first_run(trace, self.partition, program, run_log);
+        }
         if let Err(error) = trace.flush() {
             context.warn(&format!("the trace ends here, because its file cannot be written: {error}"));
         }

@@ -1,15 +1,20 @@
 //! Loading a bound graph and running it. Everything here happens on MLX's thread.
 
 mod executor;
+mod invoke;
 mod io;
+mod log;
 mod measure;
 mod pacer;
 mod program;
 mod segments;
+mod slot;
 mod step;
 mod weights;
 
-pub use io::{input_shapes, run};
-pub use measure::{measure, observe};
+pub use invoke::{input_shapes, run};
+pub use log::RunLog;
+pub use measure::measure;
 pub use program::Program;
+pub use step::NodeName;
 pub use weights::Weights;

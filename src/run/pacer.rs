@@ -70,10 +70,14 @@ impl Pacer {
             mlx::synchronize().with_context(|| self.last_node())?;
         }
         self.last_label.replace_range(.., label);
-        self.pending_bytes = self.pending_bytes.saturating_add(step_cost(bytes));
-        mlx::take_checks().into_iter().for_each(|check| self.watch(check, label));
+        self.reserve(step_cost(bytes));
         self.take_turns()?;
         Ok(cut)
+    }
+
+    /// Counts bytes that the next evaluation will allocate.
+    pub fn reserve(&mut self, bytes: u64) {
+        self.pending_bytes = self.pending_bytes.saturating_add(bytes);
     }
 
     /// The device does not say which operation failed, so this is all that an error can name.
@@ -92,7 +96,10 @@ impl Pacer {
 
     /// Whether `bytes` more keep to the memory limit.
     pub fn has_room(&self, bytes: u64) -> Result<bool> {
-        let Some(limit) = self.limit.filter(|_| bytes > 0) else { return Ok(true) };
+        let Some(limit) = self.limit else { return Ok(true) };
+        if bytes == 0 {
+            return Ok(true);
+        }
         let wanted = self.pending_bytes.saturating_add(bytes);
         // Half again leaves room for the copies that MLX's kernels make unseen.
         Ok(wanted.saturating_add(wanted / 2 + memory::active_bytes()? as u64) <= limit)

@@ -1,24 +1,26 @@
 //! A graph made ready to run: its steps, its loaded weights and its plan.
 
-use std::cell::RefCell;
-
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::Weights;
-use super::segments::cache::Known;
-use super::step::{Fetch, Step};
+use super::io::plan::IoPlan;
+use super::segments::cache::SegmentCache;
+use super::step::{Fetch, NodeName, Step};
+use super::weights::Weights;
 use crate::bind::{BoundBody, Lowering, Need, Source};
-use crate::ir::{DType, Graph, Node, ValueId};
-use crate::planner::{self, Access, Dataflow, Plan};
+use crate::ir::{DType, Graph, Node, Value, ValueId};
+use crate::planner::{self, Access, Dataflow, Plan, SizeClass};
 
 pub struct Program {
     pub(super) steps: Vec<Step>,
+    /// For each step, its branches or its loop body.
+    pub(super) bodies: Vec<Vec<Program>>,
     pub(super) outputs: Vec<(Fetch, DType)>,
     pub(super) flow: Dataflow,
     pub(super) plan: Plan,
-    /// The compile cache, with an entry for each step.
-    pub(super) compiled: Option<Vec<RefCell<Known>>>,
+    pub(super) io: IoPlan,
+    /// It is `None` unless the program is to be compiled.
+    pub(super) segments: Option<SegmentCache>,
 }
 
 impl Program {
@@ -28,7 +30,7 @@ impl Program {
     }
 
     /// A body may be given host values, such as a loop's counter.
-    pub(super) fn load_body(bound: BoundBody, weights: &mut Weights) -> Result<Self> {
+    fn load_body(bound: BoundBody, weights: &mut Weights) -> Result<Self> {
         Self::new(&bound.body.graph, bound.lowerings, weights, &bound.body.graph.inputs)
     }
 
@@ -39,10 +41,16 @@ impl Program {
         host_inputs: &[ValueId],
     ) -> Result<Self> {
         let uses = graph.use_counts();
-        let load_step = |(node, lowering): (&Node, _)| {
-            Step::load(graph, node, &uses, lowering, weights).with_context(|| node.to_string())
+        let mut load_step = |node: &Node, lowering| {
+            let (step, bodies) = Step::load(graph, node, &uses, lowering, weights)?;
+            let bodies: Vec<_> =
+                bodies.into_iter().map(|body| Self::load_body(body, weights)).try_collect()?;
+            anyhow::Ok((step, bodies))
         };
-        let steps: Vec<_> = graph.nodes.iter().zip(lowerings).map(load_step).try_collect()?;
+        let mut unordered = Vec::new();
+        for (node, lowering) in graph.nodes.iter().zip(lowerings) {
+            unordered.push(Some(load_step(node, lowering).with_context(|| node.to_string())?));
+        }
         let load_output = |&output: &usize| {
             let value = &graph.values[output];
             let source = value.constant.clone().map_or(Source::Value(output), Source::Constant);
@@ -51,18 +59,19 @@ impl Program {
             anyhow::Ok((Fetch::load(&source, Need::Datum, weights)?, dtype))
         };
         let outputs = graph.outputs.iter().map(load_output).try_collect()?;
-        let order = planner::order(&dataflow(graph, &steps));
-        let mut unordered = steps.into_iter().map(Some).collect_vec();
-        let steps = order.into_iter().filter_map(|index| unordered[index].take()).collect_vec();
+        let order = planner::order(&dataflow(graph, unordered.iter().flatten().map(|(step, _)| step)));
+        let (steps, bodies): (Vec<_>, Vec<_>) =
+            order.into_iter().filter_map(|index| unordered[index].take()).unzip();
         let mut flow = dataflow(graph, &steps);
         flow.starts_on_host.extend(host_inputs);
-        Ok(Self { plan: Plan::new(&flow), steps, outputs, flow, compiled: None })
+        let plan = Plan::new(&flow);
+        Ok(Self { io: IoPlan::new(&flow, &plan), plan, steps, bodies, outputs, flow, segments: None })
     }
 
-    /// Has the segments that repeat traced and replayed, in bodies too.
+    /// Has the segments that repeat compiled and replayed, in bodies too.
     pub fn enable_compiling(&mut self) {
-        self.compiled = Some(self.steps.iter().map(|_| RefCell::default()).collect());
-        self.steps.iter_mut().flat_map(|step| &mut step.bodies).for_each(Self::enable_compiling);
+        self.segments = Some(SegmentCache::new(self.steps.len()));
+        self.bodies.iter_mut().flatten().for_each(Self::enable_compiling);
     }
 
     pub fn plan(&self) -> &Plan {
@@ -73,30 +82,45 @@ impl Program {
         &self.flow
     }
 
-    /// The name and operator of a step's node.
-    pub fn node(&self, step: usize) -> (&str, &str) {
-        let (name, op_type) = &self.steps[step].node;
-        (name, op_type)
+    pub fn node(&self, step: usize) -> &NodeName {
+        &self.steps[step].node
     }
 
     pub fn bodies(&self) -> impl Iterator<Item = &Self> {
-        self.steps.iter().flat_map(|step| &step.bodies)
+        self.bodies.iter().flatten()
+    }
+
+    pub fn step_that_writes(&self, value: ValueId) -> Option<usize> {
+        self.flow.steps.iter().position(|step| step.writes.contains(&value))
     }
 
     /// Names the node that makes an output, for errors.
     pub(super) fn maker_of(&self, output: usize) -> String {
-        let maker = self.flow.steps.iter().position(|step| step.writes.contains(&self.flow.outputs[output]));
-        maker.map_or_else(|| format!("output {output}"), |index| self.steps[index].label.clone())
+        match self.step_that_writes(self.flow.outputs[output]) {
+            Some(index) => self.steps[index].label.clone(),
+            None => format!("output {output}"),
+        }
     }
 }
 
-fn dataflow(graph: &Graph, steps: &[Step]) -> Dataflow {
+/// `None` unless the graph states every dimension.
+fn declared_size(value: &Value) -> Option<SizeClass> {
+    let dims = value.declared_shape.as_ref()?;
+    if dims.iter().any(|&dim| dim < 0) {
+        return None;
+    }
+    Some(SizeClass::of(value.dtype?, dims))
+}
+
+fn dataflow<'a>(graph: &Graph, steps: impl IntoIterator<Item = &'a Step>) -> Dataflow {
     // Constants have no lifetimes, so one value stands for those on the host and one for the rest.
-    let (host_constant, device_constant) = (graph.values.len(), graph.values.len() + 1);
+    let host_constant = graph.values.len();
+    let device_constant = graph.values.len() + 1;
     let mut flow = Dataflow {
         value_count: graph.values.len() + 2,
         inputs: graph.inputs.clone(),
         outputs: graph.outputs.clone(),
+        declared_sizes: graph.values.iter().map(declared_size).collect(),
         starts_on_host: vec![host_constant],
         ..Dataflow::default()
     };
@@ -118,7 +142,7 @@ fn dataflow(graph: &Graph, steps: &[Step]) -> Dataflow {
         let operand = |index: usize| {
             step.operands[index].as_ref().map_or(device_constant, |(fetch, _)| value_of(fetch))
         };
-        let writes = step.outputs.iter().flatten().map(|&(value, _)| value).collect_vec();
+        let writes = step.writes().collect_vec();
         if let Some(source) = step.lowering.view_of.map(operand) {
             writes.iter().for_each(|&view| flow.views.insert(view, source));
         }

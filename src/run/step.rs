@@ -3,52 +3,18 @@
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
-use super::{Program, Weights, measure};
-use crate::bind::{Datum, Entry, Frame, Lowering, Need, Preparation, RunBody, Source};
-use crate::ir::{DType, Graph, Node, Shape, Tensor, ValueId, panic_error, shape};
-use crate::mlx::Array;
-use crate::planner::StepPlan;
-
-/// A value's state during a run.
-#[derive(Clone, Default)]
-pub(super) enum Slot {
-    #[default]
-    Empty,
-    Live(Datum),
-    Released(Shape),
-}
-
-impl Slot {
-    pub fn datum(&self) -> Option<&Datum> {
-        if let Self::Live(datum) = self { Some(datum) } else { None }
-    }
-
-    pub fn array(&self) -> Option<&Array> {
-        self.datum()?.on_device()
-    }
-
-    pub fn shape(&self) -> Option<&[i64]> {
-        if let Self::Released(shape) = self { Some(shape) } else { self.datum().map(Datum::shape) }
-    }
-
-    /// The size that the value has or had, unless it is on the host alone.
-    pub fn device_bytes(&self, dtype: DType) -> u64 {
-        let dims = self.shape().filter(|_| self.datum().is_none() || self.array().is_some());
-        dims.and_then(|dims| shape::element_count(dims).ok()).map_or(0, |count| (count * dtype.size()) as u64)
-    }
-
-    pub fn release(&mut self) {
-        if let Self::Live(datum) = self {
-            *self = Self::Released(datum.shape().into());
-        }
-    }
-}
+use super::slot::Slot;
+use super::weights::Weights;
+use crate::bind::{BoundBody, Datum, Entry, Frame, Lowering, Need, Preparation, RunBody, Source};
+use crate::ir::{DType, Graph, Node, Tensor, ValueId, panic_error};
+use crate::mlx::{self, Work};
+use crate::planner::{SizeClass, StepPlan};
 
 /// A [`Source`] with its constants loaded.
-pub(super) enum Fetch {
+pub enum Fetch {
     Value(ValueId),
     Constant(Datum),
     Prepared(Vec<Fetch>, Preparation),
@@ -110,75 +76,108 @@ impl Fetch {
     }
 }
 
-pub(super) struct Step {
+/// A node as reports name it.
+#[derive(Clone, PartialEq)]
+pub struct NodeName {
+    pub name: String,
+    pub op_type: String,
+}
+
+impl From<&Node> for NodeName {
+    fn from(node: &Node) -> Self {
+        Self { name: node.name.clone(), op_type: node.op_type.clone() }
+    }
+}
+
+pub struct Step {
     /// Names the node in errors.
     pub label: String,
-    /// The node's name and operator, for reports.
-    pub node: (String, String),
+    pub node: NodeName,
     pub operands: Vec<Option<(Fetch, Need)>>,
-    /// `None` for outputs that nothing uses.
+    /// An output that nothing uses is `None`.
     pub outputs: Vec<Option<(ValueId, DType)>>,
     pub lowering: Lowering,
-    pub bodies: Vec<Program>,
+    pub has_bodies: bool,
+}
+
+/// What building a step did.
+pub struct StepReport {
+    pub work: Work,
+    pub ran_on_host: bool,
+}
+
+/// Stands for the bodies in passes that only build.
+pub struct NoBodies;
+
+impl RunBody for NoBodies {
+    fn run_body(&self, _: usize, _: Vec<Datum>) -> Result<Vec<Datum>> {
+        bail!("a body cannot run here")
+    }
 }
 
 impl Step {
+    /// Also returns the node's bodies, which are programs of their own.
     pub fn load(
         graph: &Graph,
         node: &Node,
         uses: &[usize],
         mut lowering: Lowering,
         weights: &mut Weights,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Vec<BoundBody>)> {
         let mut operands = Vec::new();
         for operand in mem::take(&mut lowering.operands) {
-            operands.push(
-                operand
-                    .map(|(source, need)| anyhow::Ok((Fetch::load(&source, need, weights)?, need)))
-                    .transpose()?,
-            );
+            operands.push(match operand {
+                Some((source, need)) => Some((Fetch::load(&source, need, weights)?, need)),
+                None => None,
+            });
         }
-        let bodies = mem::take(&mut lowering.bodies).into_iter();
-        let bodies = bodies.map(|bound| Program::load_body(bound, weights)).try_collect()?;
-        let output = |value: &Option<ValueId>| {
-            value.filter(|&value| uses[value] > 0).and_then(|value| Some((value, graph.values[value].dtype?)))
+        let bodies = mem::take(&mut lowering.bodies);
+        let output = |value: &Option<ValueId>| match *value {
+            Some(value) if uses[value] > 0 => Some((value, graph.values[value].dtype?)),
+            _ => None,
         };
-        Ok(Self {
+        let step = Self {
             label: node.to_string(),
-            node: (node.name.clone(), node.op_type.clone()),
+            node: node.into(),
             operands,
             outputs: node.outputs.iter().map(output).collect(),
             lowering,
-            bodies,
-        })
+            has_bodies: !bodies.is_empty(),
+        };
+        Ok((step, bodies))
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = ValueId> {
+        self.outputs.iter().flatten().map(|&(value, _)| value)
     }
 
     /// Builds the step and stores its results. Errors and panics come back naming the node.
-    pub fn build(&self, plan: &StepPlan, slots: &mut [Slot], bodies: &dyn RunBody) -> Result<()> {
+    pub fn build(&self, plan: &StepPlan, slots: &mut [Slot], bodies: &dyn RunBody) -> Result<StepReport> {
         let build = || {
-            let on_host = if plan.on_host { self.on_host(plan, slots, bodies)? } else { None };
+            let on_host = self.on_host(plan, slots, bodies)?;
+            let ran_on_host = on_host.is_some();
             let results = match on_host {
                 Some(tensor) => vec![tensor.into()],
                 None => (self.lowering.build)(&self.frame(slots, bodies, |need| need)?)?,
             };
-            for (index, output) in self.outputs.iter().enumerate() {
-                if let &Some((value, dtype)) = output {
-                    let result =
-                        results.get(index).with_context(|| format!("output {index} was not computed"))?;
-                    let typed = if result.dtype() == dtype.carrier() {
-                        result.clone()
-                    } else {
-                        result.array()?.cast(dtype)?.into()
-                    };
-                    slots[value] = Slot::Live(typed);
-                }
-            }
-            measure::note(self, slots);
-            Ok(())
+            self.store(&results, slots)?;
+            Ok(ran_on_host)
         };
-        catch_unwind(AssertUnwindSafe(build))
-            .unwrap_or_else(|panic| Err(panic_error(panic)))
-            .with_context(|| self.label.clone())
+        let (outcome, work) = mlx::recording(|| catch_unwind(AssertUnwindSafe(build)));
+        let ran_on_host =
+            outcome.unwrap_or_else(|panic| Err(panic_error(panic))).with_context(|| self.label.clone())?;
+        Ok(StepReport { work, ran_on_host })
+    }
+
+    fn store(&self, results: &[Datum], slots: &mut [Slot]) -> Result<()> {
+        for (index, output) in self.outputs.iter().enumerate() {
+            let &Some((value, dtype)) = output else { continue };
+            let result = results.get(index).with_context(|| format!("output {index} was not computed"))?;
+            let is_typed = result.dtype() == dtype.carrier();
+            slots[value] =
+                Slot::Live(if is_typed { result.clone() } else { result.array()?.cast(dtype)?.into() });
+        }
+        Ok(())
     }
 
     fn frame<'a>(
@@ -198,20 +197,22 @@ impl Step {
         Ok(Frame { entries, bodies })
     }
 
+    /// The result, if the plan puts the step on the host and the sizes that it left open allow that.
     fn on_host(&self, plan: &StepPlan, slots: &[Slot], bodies: &dyn RunBody) -> Result<Option<Tensor>> {
-        let is_at_hand = |fetch: &Fetch| {
-            let small = |datum: &Datum| datum.on_host().is_some_and(|tensor| tensor.size() <= Tensor::SMALL);
-            let spares_read_back = |datum: &Datum| {
-                let is_there = datum.on_host().is_some() || datum.on_device().is_some_and(Array::is_on_host);
-                let fits =
-                    shape::element_count(datum.shape()).is_ok_and(|size| size <= Tensor::WORTH_A_READ_BACK);
-                plan.feeds_host && is_there && fits && !datum.dtype().is_float()
-            };
-            !matches!(fetch, Fetch::Prepared(..))
-                && fetch.datum(slots).is_ok_and(|datum| small(&datum) || spares_read_back(&datum))
-        };
-        if !self.operands.iter().flatten().all(|(fetch, need)| *need != Need::Array || is_at_hand(fetch)) {
+        if !plan.on_host {
             return Ok(None);
+        }
+        for (fetch, _) in self.operands.iter().flatten().filter(|(_, need)| *need == Need::Array) {
+            if matches!(fetch, Fetch::Prepared(..)) {
+                return Ok(None);
+            }
+            let datum = fetch.datum(slots)?;
+            let is_float = datum.dtype().is_float();
+            // An array that merely lies in the host's memory is taken only to spare a read-back.
+            let is_there = datum.on_host().is_some() || plan.feeds_host && !is_float && datum.is_at_hand();
+            if !is_there || !plan.host_takes(SizeClass::of(datum.dtype(), datum.shape())) {
+                return Ok(None);
+            }
         }
         // An operand may be read back here, and a failure of the device shows only once.
         let frame =

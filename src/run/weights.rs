@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
-use crate::bind::{Datum, Source};
+use crate::bind::{Datum, Preparation, Source};
 use crate::ir::{Constant, DType, Tensor};
 use crate::mlx::{self, Array, counters};
 
@@ -69,18 +69,16 @@ impl Weights {
             Source::Prepared { from, make, .. } => {
                 let arrays: Vec<_> =
                     from.iter().map(|source| self.find_or_load(source)?.array().cloned()).try_collect()?;
-                let prepared = counters::uncounted(|| evaluate(make(&arrays)));
-                counters::take_built();
-                prepared?.into()
+                counters::uncounted(|| prepare(make, &arrays))?.into()
             }
         })
     }
 }
 
-fn evaluate(prepared: Result<Array>) -> Result<Array> {
-    let checks = mlx::take_checks();
-    let prepared = prepared?.contiguous()?;
-    mlx::eval(&checks.iter().map(|check| &check.failed).chain([&prepared]).collect_vec())?;
-    checks.iter().try_for_each(mlx::Check::verdict)?;
+fn prepare(make: &Preparation, operands: &[Array]) -> Result<Array> {
+    let (prepared, work) = mlx::recording(|| make(operands)?.contiguous());
+    let prepared = prepared?;
+    mlx::eval(&work.checks.iter().map(|check| &check.failed).chain([&prepared]).collect_vec())?;
+    work.checks.iter().try_for_each(mlx::Check::verdict)?;
     Ok(prepared)
 }

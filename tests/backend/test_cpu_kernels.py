@@ -4,12 +4,24 @@ Sizes are odd, and large enough to be split among threads. Operands arrive as vi
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import helper
 
-from support.harness import UNOPTIMIZED, assert_close, check_op, f32, i64, mlx_session, parse, rand
+from support.harness import (
+    UNOPTIMIZED,
+    assert_close,
+    check_op,
+    detours_in,
+    f32,
+    i64,
+    mlx_session,
+    parse,
+    rand,
+)
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="elsewhere both devices have MLX's own kernels"
@@ -35,7 +47,7 @@ def laid_out(name, array, layout):
 
 
 def compare(body, layout="dense", tolerance=None, **operands):
-    """Checks that `body` gives the same `y` on both devices, and returns it."""
+    """Checks that `body` gives the same `y` from our kernels as from MLX's, and returns it."""
     views = {name: laid_out(name, np.asarray(array), layout) for name, array in operands.items()}
     feed = {f"{name}_in": array.copy() for name, (_, array) in views.items()}
     bounds = {"last": -1, "zero": 0, "two": 2, "lowest": -(2**62), "highest": 2**62}
@@ -46,7 +58,12 @@ def compare(body, layout="dense", tolerance=None, **operands):
         for name, array in feed.items()
     )
     kept = {name: array.copy() for name, array in feed.items()}
-    got, want = (mlx_session(model, device, UNOPTIMIZED).run(None, feed) for device in ("cpu", "cpu_as_gpu"))
+    with tempfile.TemporaryDirectory() as folder:
+        ours, stock = Path(folder, "ours"), Path(folder, "stock")
+        got = mlx_session(model, "cpu", UNOPTIMIZED, trace=str(ours)).run(None, feed)
+        want = mlx_session(model, "cpu_as_gpu", UNOPTIMIZED, trace=str(stock)).run(None, feed)
+        assert "scalar_kernels" in detours_in(ours)
+        assert "scalar_kernels" not in detours_in(stock)
     assert_close(got, want, tolerance)
     np.testing.assert_equal(feed, kept)
     return got[0]

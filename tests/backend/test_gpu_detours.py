@@ -4,7 +4,6 @@ A CPU cannot show those faults. Under `cpu_as_gpu`, these check each detour's an
 by the quirk's name in the trace, and where it costs a kernel, by their count.
 """
 
-import json
 import re
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from support.harness import (
     assert_gives,
     check_op,
     counting,
+    detours_in,
     f32,
     i64,
     mlx_session,
@@ -222,6 +222,11 @@ def attention_step(keys):
     return node_model("Attention", inputs, opset=23)
 
 
+def masked_attention(dtype):
+    mask = rand(3, 3, dtype=dtype) if dtype == np.float32 else np.ones((3, 3), bool)
+    return node_model("Attention", [*(rand(1, 2, 3, 8, seed=n) for n in range(3)), mask], opset=23)
+
+
 def sum_of(count):
     names = [f"x{n}" for n in range(count)]
     inputs = ", ".join(f"float[3] {name}" for name in names)
@@ -273,7 +278,8 @@ def narrow_scatter(dtype):
 
 
 BOTH = ["metal", "cuda"]
-# For each quirk: the GPUs that have it, a model's maker, an argument that needs the detour, and one that does not.
+# For each quirk: the GPUs that have it, a model's maker, an argument that needs the detour, and one
+# that does not.
 DETOURS = {
     "unsigned_strides": (BOTH, reversed_by, -1, 1),
     "partial_fft_group": (["metal"], lambda rows: node_model("DFT", [rand(rows, 22, 2)]), 1, 11),
@@ -293,6 +299,7 @@ DETOURS = {
     "aligned_loads": (BOTH, narrow_scatter, "uint8", "float"),
     "addmm_column_stride": (BOTH, gemm, 1, 3),
     "attention_cache_window": (["cuda"], attention_step, 256, 255),
+    "mask_overflow": (BOTH, masked_attention, np.float32, bool),
     "quantized_group_limit": (["cuda"], quantized_product, 128, 64),
 }
 
@@ -305,10 +312,10 @@ def test_a_detour_is_taken_on_its_gpus_and_for_its_operands_alone(quirk, gpu, mo
 
     def detours(argument):
         model, feed = make(argument)
-        path = tmp_path / f"{argument}.json"
+        path = tmp_path / f"{argument is exposed}.json"
         session = mlx_session(model, "cpu_as_gpu", UNOPTIMIZED, trace=str(path))
         assert_gives(session, feed, reference_outputs(model, feed))
-        return {event["args"]["quirk"] for event in json.loads(path.read_text()) if event["name"] == "detour"}
+        return set(detours_in(path))
 
     assert (quirk in detours(exposed)) == (gpu in gpus)
     assert safe is None or quirk not in detours(safe)

@@ -85,7 +85,9 @@ def test_a_failure_stays_with_its_run_while_sessions_take_turns(fail_evaluation)
     loop = parse("""
         g (int64 trips, float[N] x) => (float[N] y) {
             y = Loop(trips, "", x) <
-                body = step (int64 i, bool go, float[N] state) => (bool go, float[N] next) { next = Neg(state) }
+                body = step (int64 i, bool go, float[N] state) => (bool go, float[N] next) {
+                    next = Neg(state)
+                }
             >
         }""")
     long_session = mlx_session(loop, "cpu_as_gpu")

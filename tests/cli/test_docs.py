@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # What a sample may take for granted, beside the harness and MiniLM as model.onnx.
 PRELUDE = """
+import re
 import onnxruntime
 feed = tokens(1, 8)
 os.chdir(os.environ["FOLDER"])

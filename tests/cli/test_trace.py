@@ -1,14 +1,17 @@
 import json
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from support.harness import (
     BACKEND,
     assert_close,
     cpu_session,
+    i64,
     in_new_process,
     mlx_session,
     open_session,
@@ -61,6 +64,47 @@ def test_sessions_share_a_file_by_any_name_and_others_stay_out_of_it(device, tmp
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda index: sessions[index % 3].run(None, FEED), range(30)))
     assert Counter(event["tid"] for event in events(path, "build")) == {1: 10, 2: 10}
+
+
+LOOP = """g (int64 count, float[N, 64] x) => (float[N, 64] y) {
+    y = Loop<body = body (int64 i, bool go, float[N, 64] state) => (bool again, float[N, 64] next) {
+        again = Identity(go)
+        h = MatMul(state, w)
+        next = Tanh(h)
+    }>(count, yes, x)
+}"""
+
+
+def test_sessions_that_take_turns_each_get_the_trace_that_they_get_alone(device, tmp_path):
+    model = parse(LOOP, w=rand(64, 64) / 8, yes=np.array(True))
+
+    def traced_run(name, count):
+        path = tmp_path / f"{name} {count}.json"
+        session = mlx_session(model, device, trace=str(path))
+
+        def run():
+            session.run(None, {"count": i64(count), "x": rand(2, 64)})
+            return path
+
+        return run
+
+    def names(path):
+        return Counter(event["name"] for event in events(path))
+
+    # A run steps aside only once it has had its turn, so the loops grow until the runs overlap.
+    for count in (2000 * 2**n for n in range(10)):
+        runs = [traced_run("first", count), traced_run("second", count + 700)]
+        start = time.perf_counter()
+        with ThreadPoolExecutor(2) as pool:
+            first, second = pool.map(lambda run: run(), runs)
+        microseconds = 1e6 * (time.perf_counter() - start)
+        if sum(events(path, "run")[0]["dur"] for path in (first, second)) > 1.5 * microseconds:
+            break
+    else:
+        pytest.fail("the sessions never took turns")
+    assert names(first)["submit"] > 1
+    assert names(first) == names(traced_run("alone", count)())
+    assert names(second) == names(traced_run("alone", count + 700)())
 
 
 def test_names_stay_text(device, tmp_path):

@@ -158,7 +158,7 @@ def test_forty_blocks_over_a_large_tensor_take_at_most_eight_of_them(device):
         idle = resident_bytes()
         for _ in range(2):
             session.run(None, {{"x0": x}})
-        print((resident_bytes(peak=True) - idle) / x.nbytes)
+        print((peak_resident_bytes() - idle) / x.nbytes)
     """)
     print(f"grew by {growth:.1f} tensors")
     assert growth <= 8
@@ -180,7 +180,7 @@ def test_external_weights_are_held_once_while_loading(device, tmp_path):
     growth = measured(f"""
         idle = resident_bytes()
         session = mlx_session({str(tmp_path / "model.onnx")!r}, {device!r})
-        print((resident_bytes(peak=True) - idle) / {layers * size})
+        print((peak_resident_bytes() - idle) / {layers * size})
     """)
     print(f"grew by {growth:.2f} times the weights")
     assert 1 <= growth <= 1.25

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -19,6 +18,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import ort_mlx
+from ort_mlx.cli.process import peak_resident_bytes
+from support import replays
 
 MLX = ort_mlx.ep_name()
 ort_mlx.register_execution_provider_library()
@@ -101,7 +102,9 @@ def open_session(model, config=None, **provider_options):
     options = _options(config)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     ort_mlx.append_to_session_options(options, provider_options)
-    return _load(model, options)
+    session = _load(model, options)
+    replays.expect(session, provider_options)
+    return session
 
 
 def placement(session):
@@ -131,11 +134,14 @@ def assert_close(got, want, tolerance=None):
 
 
 def eager_and_replayed(session, feed):
-    """Yields a first run's outputs, then those of a replay, traced on other data where that is valid."""
-    yield session.run(None, feed)
-    with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.Fail):
-        session.run(None, {name: np.asarray(np.flip(value)).copy() for name, value in feed.items()})
-    yield session.run(None, feed)
+    """A first run's outputs, then those of a replay, traced on other data where that is valid."""
+    with counting() as work:
+        eager = session.run(None, feed)
+        with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.Fail):
+            session.run(None, {name: np.asarray(np.flip(value)).copy() for name, value in feed.items()})
+        replayed = session.run(None, feed)
+    replays.verify(session, work)
+    return eager, replayed
 
 
 def assert_gives(session, feed, want, tolerance=None):
@@ -220,6 +226,24 @@ def counting():
     moved.update({name: total - before[name] for name, total in ort_mlx.counters().items()})
 
 
+class AtMost:
+    """Equals any cost up to a bound, so that a test does not fail on an improvement."""
+
+    def __init__(self, bound):
+        self.bound = bound
+
+    def __eq__(self, cost):
+        return cost <= self.bound
+
+    def __repr__(self):
+        return f"at most {self.bound}"
+
+
+def detours_in(trace):
+    """The quirks that a trace's runs steered around, once for each time."""
+    return [event["args"]["quirk"] for event in json.loads(trace.read_bytes()) if event["name"] == "detour"]
+
+
 def counted_when_borrowed(*arrays):
     """What MLX's memory counters gain while it borrows these: on Metal, the whole pages around them."""
     if BACKEND != "metal":
@@ -247,9 +271,7 @@ def measured(code, env=None):
     return json.loads(in_new_process("import json\n" + textwrap.dedent(code), env).stdout)
 
 
-def resident_bytes(peak=False):
-    """This process's resident memory on Linux. Reading the current figure starts the peak afresh."""
-    status = Path("/proc/self/status").read_text()
-    if not peak:
-        Path("/proc/self/clear_refs").write_text("5")
-    return 1024 * int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[1])
+def resident_bytes():
+    """This process's resident memory on Linux. Reading it starts `peak_resident_bytes` afresh."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_resident_bytes()

@@ -1,24 +1,14 @@
-//! Checks on sizes and on element values that MLX would otherwise crash on.
+//! Checks on element values that MLX would otherwise crash on.
 
-use std::cell::RefCell;
-use std::hint::black_box;
 use std::ops::RangeInclusive;
-use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
-use crate::ir::{Number, shape};
-use crate::mlx::backend::quirks;
-use crate::mlx::runtime::eval;
+use crate::ir::Number;
+use crate::mlx::runtime::work::Check;
+use crate::mlx::runtime::{eval, state};
 use crate::mlx::{Array, Reduction};
-
-/// A failure that shows only once the graph is evaluated. The graph itself stays harmless.
-pub struct Check {
-    /// A boolean scalar.
-    pub failed: Array,
-    pub message: String,
-}
 
 impl Check {
     /// Call it once `failed` has been evaluated.
@@ -32,51 +22,12 @@ impl Check {
     }
 }
 
-thread_local! {
-    static CHECKS: RefCell<Vec<Check>> = const { RefCell::new(Vec::new()) };
-}
-
-/// The checks raised since the last call. The caller evaluates them along with its results.
-pub fn take_checks() -> Vec<Check> {
-    CHECKS.take()
-}
-
-/// A broadcast takes no memory however large it is, but MLX's CPU kernels count elements in 32 bits,
-/// and a GPU would work on it for hours.
-pub(in crate::mlx) fn countable(dims: &[i64]) -> Result<()> {
-    let bits = if quirks::NARROW_COUNTS.is_present() { 31 } else { 38 };
-    ensure!(
-        shape::element_count(dims)? < 1 << bits,
-        "shape {dims:?} has too many elements: the limit is 2^{bits} - 1"
-    );
-    Ok(())
-}
-
-/// Refuses what a kernel would crash on failing to allocate. GPUs report their own failures.
-pub(in crate::mlx) fn fits_in_memory(bytes: usize) -> Result<()> {
-    if quirks::UNCHECKED_ALLOCATION.is_present() { fits_on_host(bytes) } else { Ok(()) }
-}
-
-pub(in crate::mlx) fn fits_on_host(bytes: usize) -> Result<()> {
-    const LARGE: usize = 16 << 20;
-    static MEMORY: LazyLock<usize> = LazyLock::new(|| {
-        // SAFETY: `sysconf` only reads system settings.
-        unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * libc::sysconf(libc::_SC_PAGESIZE) as usize }
-    });
-    // The process may also have a cap of its own. Asking for untouched address space costs little.
-    let is_granted = || black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes + 4 * LARGE).is_ok();
-    ensure!(
-        bytes < LARGE || bytes <= *MEMORY && is_granted(),
-        "a tensor of {bytes} bytes does not fit in this machine's memory"
-    );
-    Ok(())
-}
-
 impl Array {
     /// Fails the run with `message` if any element is true, without waiting for the device.
     pub fn fail_if_any(&self, message: impl Into<String>) -> Result<()> {
         let failed = self.reduce_all(Reduction::Max)?.contiguous()?;
-        CHECKS.with_borrow_mut(|checks| checks.push(Check { failed, message: message.into() }));
+        let check = Check { failed, message: message.into() };
+        state::with(|state| state.work.checks.push(check));
         Ok(())
     }
 

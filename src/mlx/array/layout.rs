@@ -7,9 +7,10 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::ir::{Shape, shape};
+use crate::ir::Shape;
+use crate::ir::shape::{self, Span};
 use crate::mlx::Array;
-use crate::mlx::array::guard;
+use crate::mlx::array::size;
 use crate::mlx::backend::quirks;
 use crate::sys::mlx::*;
 
@@ -63,7 +64,7 @@ impl Array {
 
     /// The elements in row-major order, in a buffer not much larger than they need.
     pub fn contiguous(&self) -> Result<Self> {
-        guard::fits_in_memory(self.nbytes())?;
+        size::fits_in_memory(self.nbytes())?;
         let is_uncounted_copy = self.lineage().transpose_of.is_some() && !self.is_too_wide_to_transpose();
         if is_uncounted_copy { self.dense()?.launched() } else { self.dense() }
     }
@@ -76,7 +77,7 @@ impl Array {
 
     /// Whether the elements are known to be row-major, and as aligned as a GPU's kernels assume.
     fn is_aligned(&self) -> bool {
-        self.is_row_major() || self.is_cache()
+        self.is_row_major() || self.is_kv_cache()
     }
 
     /// For GPU kernels that go wrong on a slice, which [`Self::dense`] may leave where it is.
@@ -98,7 +99,7 @@ impl Array {
     pub(in crate::mlx) fn copied(&self) -> Result<Self> {
         let mut no_rows = Shape::from_slice(self.shape());
         no_rows[0] = 0;
-        Self::joined([self, &Self::filled(self.dtype(), &no_rows, |_| Ok(()))?], 0)
+        Self::joined([self, &Self::empty(self.dtype(), &no_rows)?], 0)
     }
 
     /// Whether a sort or a gathered product of `count` rows needs [`Self::in_batches`].
@@ -106,17 +107,9 @@ impl Array {
         quirks::ROW_LIMIT.needs_detour(count > MOST_ROWS as usize)
     }
 
-    /// Applies `f` to as many rows of each operand at a time as every GPU takes, and joins the results.
-    pub(in crate::mlx) fn in_batches<const N: usize>(
-        operands: [&Self; N],
-        f: impl Fn([&Self; N]) -> Result<Self>,
-    ) -> Result<Self> {
-        let rows = operands[0].dim(0)?;
-        let batch = |first: i64| {
-            let part = |operand: &&Self| operand.part(0, first, MOST_ROWS.min(rows - first));
-            let parts: Vec<_> = operands.iter().map(part).try_collect()?;
-            f(std::array::from_fn(|index| &parts[index]))
-        };
+    /// Applies `f` to spans of as many of `rows` as every GPU takes, and joins the results.
+    pub(in crate::mlx) fn in_batches(rows: i64, f: impl Fn(Span) -> Result<Self>) -> Result<Self> {
+        let batch = |first: i64| f(Span::new(first, MOST_ROWS.min(rows - first)));
         let results: Vec<_> = (0..rows).step_by(MOST_ROWS as usize).map(batch).try_collect()?;
         Self::concat(&results.iter().collect_vec(), 0)
     }

@@ -1,20 +1,18 @@
 //! A lazy MLX array, and the macros that every other file here builds them with.
 
 use std::cell::{Cell, OnceCell};
-use std::ffi::c_int;
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use smallvec::SmallVec;
+use anyhow::{Context, Result, ensure};
 
+use self::raw::{ABSENT, from_raw_dtype, narrow};
 use crate::ir::{DType, Number, Shape, Tensor, shape};
-use crate::mlx::Device;
-use crate::mlx::backend::device;
-use crate::mlx::backend::quirks;
+use crate::mlx::backend::{quirks, stream};
+use crate::mlx::io::kv_cache::KvCache;
 use crate::mlx::runtime::counters;
-use crate::mlx::runtime::error::check;
+use crate::mlx::runtime::state::{self, Scope};
 use crate::sys::mlx::*;
 
 /// Calls an mlx-c function that returns a status.
@@ -42,7 +40,7 @@ macro_rules! kernel {
 /// Like `kernel!`, for the calls that only a GPU has a kernel for.
 macro_rules! fast {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::mlx::Array::build(|result, stream| $crate::mlx::runtime::counters::expanding(|| call!($function(result, $($argument,)* stream))))
+        $crate::mlx::runtime::counters::expanding(|| view!($function($($argument),*)))
             .and_then($crate::mlx::Array::launched)
     };
 }
@@ -50,11 +48,9 @@ macro_rules! fast {
 // These come after the macros, which they use.
 pub(super) mod guard;
 pub(super) mod layout;
-
-pub(in crate::mlx) type Ints = SmallVec<[c_int; 6]>;
-
-/// A null handle, which mlx-c reads as an operand left out.
-pub(in crate::mlx) const ABSENT: mlx_array = mlx_array { ctx: std::ptr::null_mut() };
+pub(super) mod list;
+pub(super) mod raw;
+pub(super) mod size;
 
 /// MLX overwrites or frees an array's bytes once no clone and no pending operation refers to them.
 #[derive(Clone)]
@@ -64,6 +60,7 @@ struct Inner {
     handle: Handle,
     dtype: DType,
     shape: Shape,
+    scope: Scope,
     lineage: Lineage,
 }
 
@@ -82,12 +79,12 @@ pub(in crate::mlx) struct Lineage {
     pub extremes: OnceCell<Option<(i128, i128)>>,
     /// An array and the order of its axes that gives this one.
     pub transpose_of: Option<(Array, Shape)>,
-    /// How updates reach the caller's buffer, if this is a cache that lives there.
-    pub cache: Option<crate::mlx::io::kv_cache::Cache>,
+    /// How updates reach the caller's buffer, if this is a key-value cache that lives there.
+    pub kv_cache: Option<KvCache>,
     /// The elements fill a buffer in row-major order. An elementwise result may not: it can take over
     /// its operand's strides, and its place within a buffer.
     pub fills_buffer: bool,
-    /// In a trace, at most how many arrays MLX could fuse into this one's kernel.
+    /// In a compiled graph, at most how many arrays MLX could fuse into this one's kernel.
     pub fused_arrays: Cell<usize>,
 }
 
@@ -98,76 +95,33 @@ impl Drop for Handle {
     }
 }
 
-const DTYPES: [(DType, mlx_dtype); 13] = [
-    (DType::F32, MLX_FLOAT32),
-    (DType::F16, MLX_FLOAT16),
-    (DType::I64, MLX_INT64),
-    (DType::I32, MLX_INT32),
-    (DType::Bool, MLX_BOOL),
-    (DType::BF16, MLX_BFLOAT16),
-    (DType::F64, MLX_FLOAT64),
-    (DType::U8, MLX_UINT8),
-    (DType::I8, MLX_INT8),
-    (DType::U16, MLX_UINT16),
-    (DType::I16, MLX_INT16),
-    (DType::U32, MLX_UINT32),
-    (DType::U64, MLX_UINT64),
-];
-
-impl Device {
-    pub fn supports(self, dtype: DType) -> bool {
-        dtype != DType::F64 || !quirks::NO_FLOAT64.affects(self)
-    }
-}
-
-pub(in crate::mlx) fn raw_dtype(dtype: DType) -> mlx_dtype {
-    DTYPES.iter().find(|(ours, _)| *ours == dtype.carrier()).expect("every carrier is an MLX type").1
-}
-
-/// MLX's dimensions and axes have 32 bits.
-pub(in crate::mlx) fn narrow(value: i64) -> Result<c_int> {
-    value.try_into().ok().with_context(|| format!("{value} is past MLX's limit of 2^31 - 1 for a dimension"))
-}
-
-pub(in crate::mlx) fn narrow_all(values: &[i64]) -> Result<Ints> {
-    values.iter().map(|&value| narrow(value)).collect()
-}
-
-pub(in crate::mlx) fn raw_shape(dims: &[i64]) -> Result<Ints> {
-    let raw = narrow_all(dims)?;
-    guard::countable(dims)?;
-    Ok(raw)
-}
-
 impl Array {
     /// Takes the handle that `make` writes.
     pub(in crate::mlx) fn build(make: impl FnOnce(*mut mlx_array, mlx_stream) -> Result<()>) -> Result<Self> {
         let mut handle = Handle(ABSENT);
-        make(&mut handle.0, device::stream()?)?;
+        make(&mut handle.0, stream::current()?)?;
         ensure!(!handle.0.ctx.is_null(), "MLX returned no array");
+        // SAFETY: the handle is live.
+        let dtype =
+            from_raw_dtype(unsafe { mlx_array_dtype(handle.0) }).context("MLX returned a complex array")?;
         // SAFETY: the handle is live, and its shape has `ndim` entries.
-        let (raw, shape): (_, Shape) = unsafe {
+        let shape: Shape = unsafe {
             let dims = mlx_array_shape(handle.0);
-            (
-                mlx_array_dtype(handle.0),
-                (0..mlx_array_ndim(handle.0)).map(|at| i64::from(*dims.add(at))).collect(),
-            )
-        };
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == raw) else {
-            bail!("MLX returned a complex array");
+            (0..mlx_array_ndim(handle.0)).map(|at| i64::from(*dims.add(at))).collect()
         };
         ensure!(
             dtype != DType::F64 || !quirks::NO_FLOAT64.is_present(),
             "{dtype} is not supported on the GPU"
         );
-        guard::countable(&shape)?;
-        Ok(Self(Rc::new(Inner { handle, dtype, shape, lineage: Lineage::default() })))
+        size::countable(&shape)?;
+        let scope = state::with(|state| state.scope);
+        Ok(Self(Rc::new(Inner { handle, dtype, shape, scope, lineage: Lineage::default() })))
     }
 
     /// Accounts for an array that a kernel will compute.
     pub(in crate::mlx) fn launched(self) -> Result<Self> {
-        guard::fits_in_memory(self.nbytes())?;
-        counters::KERNELS.add(1);
+        size::fits_in_memory(self.nbytes())?;
+        counters::launches(1);
         counters::allocates(self.nbytes());
         Ok(self)
     }
@@ -182,7 +136,23 @@ impl Array {
         &self.0.lineage
     }
 
+    /// Lets a new array that refers to none of the caller's memory be kept for later runs.
+    pub(in crate::mlx) fn usable_anywhere(mut self) -> Self {
+        Rc::get_mut(&mut self.0).expect("a new array has no clones").scope = Scope::ANYWHERE;
+        self
+    }
+
+    /// Panics if the array has outlived the run that built it, whose memory it may refer to.
+    pub(in crate::mlx) fn assert_in_scope(&self) {
+        let scope = self.0.scope;
+        assert!(
+            scope == Scope::ANYWHERE || scope == state::with(|state| state.scope),
+            "an array was used outside the run that built it"
+        );
+    }
+
     pub(in crate::mlx) fn raw(&self) -> mlx_array {
+        self.assert_in_scope();
         self.0.handle.0
     }
 
@@ -266,33 +236,5 @@ impl IntoArray for Array {
 impl<T: Into<Number>> IntoArray for T {
     fn into_array(self, dtype: DType) -> Result<Array> {
         Array::scalar(dtype, self)
-    }
-}
-
-/// mlx-c's list of arrays.
-pub(in crate::mlx) struct List(pub mlx_vector_array);
-
-impl List {
-    pub fn new<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<Self> {
-        let handles: Vec<_> = arrays.into_iter().map(Array::raw).collect();
-        // SAFETY: the handles are live, and the list takes references of its own.
-        let list = Self(unsafe { mlx_vector_array_new_data(handles.as_ptr(), handles.len()) });
-        check(list.0.ctx.is_null().into())?;
-        Ok(list)
-    }
-
-    pub fn arrays(list: mlx_vector_array) -> Result<Vec<Array>> {
-        // SAFETY: the list is live.
-        let count = unsafe { mlx_vector_array_size(list) };
-        (0..count)
-            .map(|index| Array::build(|result, _| call!(mlx_vector_array_get(result, list, index))))
-            .collect()
-    }
-}
-
-impl Drop for List {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours alone.
-        unsafe { mlx_vector_array_free(self.0) };
     }
 }

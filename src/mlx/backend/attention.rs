@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use super::device::{Backend, Device};
+use super::device::Backend;
 use crate::mlx::Array;
+use crate::mlx::runtime::state;
 
 /// What MLX's choice depends on, besides the operands.
 #[derive(Clone, Copy)]
@@ -19,7 +20,7 @@ pub(in crate::mlx) fn has_fused_kernel([q, k, v]: [&Array; 3], masking: Masking)
     let value_size = v.dim(3)?;
     let is_among = |sizes: &[i64]| size == value_size && sizes.contains(&size);
     let causal_fits = !masking.is_causal || queries <= length;
-    if Device::current().builds_for() == Backend::Cuda {
+    if state::device().builds_for() == Backend::Cuda {
         let suits_cudnn = |size: i64| size % 8 == 0 && size <= 128;
         let by_cudnn = q.dtype().is_half() && suits_cudnn(size) && suits_cudnn(value_size);
         let by_vector_kernel = queries < 4 && is_among(&[64, 96, 128]) && !masking.has_array;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, bail, ensure};
 
 use super::device::{Backend, Device};
-use crate::mlx::runtime::counters;
+use crate::mlx::runtime::{counters, state};
 
 /// `metal`, the default, or `cuda`: the GPU that new sessions imitate.
 const GPU_VARIABLE: &str = "ORT_MLX_TEST_IMITATE";
@@ -26,7 +26,7 @@ pub fn imitated_gpu() -> Result<Backend> {
 }
 
 pub(in crate::mlx) fn note_evaluation() {
-    if matches!(Device::current(), Device::CpuAs(_))
+    if matches!(state::device(), Device::CpuAs(_))
         && env::var(FAILURE_VARIABLE).is_ok_and(|number| number.parse() == Ok(counters::EVALUATIONS.get()))
     {
         HAS_FAILED.store(true, Ordering::Relaxed);

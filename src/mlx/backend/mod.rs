@@ -7,3 +7,4 @@ pub(super) mod device;
 pub(super) mod imitation;
 pub(super) mod quirks;
 pub(super) mod startup;
+pub(super) mod stream;

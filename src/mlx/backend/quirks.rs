@@ -6,7 +6,8 @@
 use serde_json::json;
 
 use super::device::{Backend, Device, library_backend};
-use crate::trace;
+use crate::ir::DType;
+use crate::mlx::runtime::{events, state};
 
 /// The graph is built for Metal, or for its imitation.
 const METAL: u8 = 1 << 0;
@@ -49,16 +50,26 @@ impl Quirk {
 
     /// Whether the device that the graph is being built for has this quirk.
     pub fn is_present(&self) -> bool {
-        self.affects(Device::current())
+        self.affects(state::device())
     }
 
     /// Whether operands that are `exposed` to this quirk must go another way. The trace records it if so.
     pub fn needs_detour(&self, exposed: bool) -> bool {
         let is_needed = exposed && self.is_present();
         if is_needed {
-            trace::instant("detour", || json!({ "quirk": self.name.to_lowercase() }));
+            self.note_detour();
         }
         is_needed
+    }
+
+    pub fn note_detour(&self) {
+        events::instant("detour", || json!({ "quirk": self.name.to_lowercase() }));
+    }
+}
+
+impl Device {
+    pub fn supports(self, dtype: DType) -> bool {
+        dtype != DType::F64 || !NO_FLOAT64.affects(self)
     }
 }
 
@@ -123,6 +134,10 @@ quirks! {
     /// One query against a long half-precision cache has cuDNN take a window for the cache's first rows
     /// (`cuda/scaled_dot_product_attention.cpp`). The window is copied.
     ATTENTION_CACHE_WINDOW: CUDA;
+    /// Attention multiplies its mask by log2(e), which overflows the lowest float to -inf, and turns a fully
+    /// masked row into NaN (`metal/kernels/steel/attn`). Such masks are halved. Every back end does so,
+    /// because the sink that gives a hidden row its zeros has to lie below them.
+    MASK_OVERFLOW: GPUS | CPU;
     /// Quantized products lack the shared memory for float32 groups of 128 (`cuda/quantized/qmm`).
     /// The groups are halved.
     QUANTIZED_GROUP_LIMIT: CUDA;
@@ -164,6 +179,9 @@ quirks! {
     NO_FUSION: CPU;
     /// Dilated convolutions, and grouped ones on two axes, are slower than a matrix product of patches.
     SLOW_CONV: CPU;
+    /// Linux's kernels are scalar and use one thread. Those in `cpu/linux` take their place.
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+    SCALAR_KERNELS: LINUX_CPU;
     /// Half-precision matrices multiply about 25 times slower than float32.
     SLOW_HALF_MATMUL: LINUX_CPU;
 }

@@ -7,10 +7,10 @@ use std::{env, mem, ptr};
 
 use anyhow::{Context, Result, bail};
 
-use super::cuda;
-use super::device::{self, Backend, Device, library_backend};
+use super::device::{Backend, Device, library_backend};
+use super::{cuda, stream};
 use crate::ir::DType;
-use crate::mlx::{Array, eval, on_owner};
+use crate::mlx::{Array, eval};
 use crate::sys::mlx::*;
 
 /// MLX reads these once, on first use. The user's own values win.
@@ -45,22 +45,9 @@ pub(in crate::mlx) fn start() {
     STARTED.get_or_init(|| warm_up().map_err(|error| format!("{error:#}")));
 }
 
-/// The back end that this MLX library was built for. The first call starts MLX, and later ones never
-/// wait for its thread.
-pub fn backend() -> Result<Backend> {
-    crate::mlx::ensure_usable()?;
-    if STARTED.get().is_none() {
-        // The job runs once `start` has, whether or not it can select its device.
-        let _ = on_owner(Device::Cpu, || Ok(()));
-    }
-    Ok(library_backend())
-}
-
-/// Fails with the cause if MLX could not start. A GPU build then cannot even use the CPU, because all
-/// of its memory comes from the GPU's allocator.
-pub fn ensure_started() -> Result<()> {
-    backend()?;
-    match STARTED.get().context("MLX's thread has stopped")? {
+/// Fails with the cause if [`start`] did.
+pub(in crate::mlx) fn outcome() -> Result<()> {
+    match STARTED.get().context("MLX has not started")? {
         Ok(_) => Ok(()),
         Err(cause) => bail!("{cause}"),
     }
@@ -74,7 +61,7 @@ fn warm_up() -> Result<String> {
         gpu_name = warm_up_gpu(backend)
             .with_context(|| format!("this build needs a GPU for {backend}, and has no usable one"))?;
     }
-    device::with(Device::Cpu, evaluate_something).context("MLX did not start")?;
+    stream::on_device(Device::Cpu, evaluate_something).context("MLX did not start")?;
     Ok(gpu_name)
 }
 
@@ -86,7 +73,7 @@ fn warm_up_gpu(backend: Backend) -> Result<String> {
     if backend == Backend::Cuda {
         cuda::check_driver()?;
     }
-    device::with(Device::Gpu, || {
+    stream::on_device(Device::Gpu, || {
         evaluate_something()?;
         if backend == Backend::Cuda && env::var_os(KERNEL_FOLDER_VARIABLE).is_none() {
             choose_kernel_folder()?;

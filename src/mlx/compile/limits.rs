@@ -1,11 +1,11 @@
-//! Keeps a trace's elementwise work within what MLX can fuse for a GPU.
+//! Keeps a compiled graph's elementwise work within what MLX can fuse for a GPU.
 
 use anyhow::Result;
 use itertools::Itertools;
 
 use crate::mlx::Array;
 use crate::mlx::backend::quirks;
-use crate::mlx::compile::graph;
+use crate::mlx::runtime::state;
 use crate::sys::mlx::*;
 
 /// Metal binds 31 buffers to a kernel, of which a fused one needs three for its shape and strides.
@@ -35,7 +35,7 @@ impl Array {
         operands: [&Self; N],
         f: impl FnOnce([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
-        if !graph::is_tracing() || quirks::NO_FUSION.is_present() {
+        if !state::with(|state| state.is_compiling) || quirks::NO_FUSION.is_present() {
             return f(operands);
         }
         let is_full =
@@ -63,8 +63,8 @@ mod tests {
 
     use super::*;
     use crate::ir::DType;
-    use crate::mlx::array::List;
-    use crate::mlx::{Backend, Device, Trace, on_owner};
+    use crate::mlx::array::list::List;
+    use crate::mlx::{Backend, CompiledGraph, Device, on_owner};
 
     /// Traces `body` with fusion on, as for a GPU, and gives `inspect` a replay on vectors of ones.
     fn fused<R: Send>(
@@ -75,8 +75,8 @@ mod tests {
         let run = move || {
             call!(mlx_set_compile_mode(MLX_COMPILE_MODE_ENABLED))?;
             let ones: Vec<_> = (0..inputs).map(|_| Array::table(2, |_| 1)?.cast(DType::F32)).try_collect()?;
-            let trace = Trace::new(&ones, &mut |inputs| Ok(vec![body(&inputs)?]))?;
-            inspect(&trace.replay(&ones, 0, 0)?[0])
+            let graph = CompiledGraph::new(&ones, |inputs| Ok(vec![body(&inputs)?]))?;
+            inspect(&graph.replay(&ones, 0, 0)?[0])
         };
         on_owner(Device::CpuAs(Backend::Metal), run).unwrap()
     }

@@ -1,18 +1,18 @@
-//! Caches: large buffers of the caller's, of which a run reads the part in use and replaces a few rows.
+//! Key-value caches: large buffers of the caller's, of which a run reads the part in use and replaces a few rows.
 //!
 //! MLX writes the rows in place where it can. Otherwise an update stays unevaluated: readers take
-//! the part that they need with [`Array::part`], and the host stores the rows after the run. Neither
+//! the part that they need with [`Array::slice_axis`], and the host stores the rows after the run. Neither
 //! way touches the rest of the buffer.
 
 use std::{ptr, slice};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use itertools::{Itertools, izip};
 
 use crate::ir::shape::Span;
 use crate::ir::{DType, Shape};
 use crate::mlx::runtime::counters;
-use crate::mlx::{Array, Loans, Memory};
+use crate::mlx::{Array, CallerMemory, Memory};
 
 /// MLX overwrites an array only if its buffer is at most this much larger. The whole pages that
 /// Metal wraps can exceed that.
@@ -25,7 +25,7 @@ pub struct Patch {
     pub rows: Array,
 }
 
-pub(in crate::mlx) enum Cache {
+pub(in crate::mlx) enum KvCache {
     /// Wrapped, and MLX overwrites it once nothing else holds it.
     Writable,
     /// Wrapped, at this address, but MLX would copy all of it to update it.
@@ -79,19 +79,19 @@ impl Patch {
     }
 }
 
-impl<'a> Loans<'a> {
+impl<'a> CallerMemory<'a> {
     /// Like [`Self::borrow`], for an input that the run updates.
-    pub fn cache(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
+    pub fn kv_cache(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
         if dtype.bits() < 8 || dims.is_empty() || memory.is_empty() {
             return self.copy(dtype, dims, memory);
         }
         let address = memory.as_ptr().cast();
         let (array, cache) = match self.wrap(dtype, dims, memory)? {
-            Some((array, span)) if span <= memory.len() + MOST_DONATED_SLACK => (array, Cache::Writable),
-            Some((array, _)) => (array, Cache::ReadOnly(address)),
-            None => (self.copy_on_demand(dtype, dims, memory)?, Cache::Remote(address)),
+            Some((array, span)) if span <= memory.len() + MOST_DONATED_SLACK => (array, KvCache::Writable),
+            Some((array, _)) => (array, KvCache::ReadOnly(address)),
+            None => (self.copy_on_demand(dtype, dims, memory)?, KvCache::Remote(address)),
         };
-        Ok(array.with_lineage(|lineage| lineage.cache = Some(cache)))
+        Ok(array.with_lineage(|lineage| lineage.kv_cache = Some(cache)))
     }
 }
 
@@ -101,52 +101,53 @@ impl Array {
         written.try_fold(self.clone(), |cache, patch| cache.with_slice(&patch.spans(), &patch.rows))
     }
 
-    /// A cache with new rows. Read it through [`Self::part`].
+    /// A cache with new rows. Read it through [`Self::slice_axis`].
     pub fn with_patches(&self, mut patches: Vec<Patch>) -> Result<Self> {
         patches.retain(|patch| patch.rows.size() > 0);
-        match self.lineage().cache {
-            Some(Cache::Writable) => counters::unallocated(|| self.with_each(&patches)),
-            Some(Cache::ReadOnly(_) | Cache::Remote(_)) if !patches.is_empty() => {
+        match self.lineage().kv_cache {
+            Some(KvCache::Writable) => counters::unallocated(|| self.with_each(&patches)),
+            Some(KvCache::ReadOnly(_) | KvCache::Remote(_)) if !patches.is_empty() => {
                 let whole = counters::unallocated(|| counters::uncounted(|| self.with_each(&patches)))?;
-                let cache = Some(Cache::Patched(self.clone(), patches));
-                Ok(whole.with_lineage(|lineage| (lineage.cache, lineage.fills_buffer) = (cache, false)))
+                Ok(whole.with_lineage(|lineage| {
+                    lineage.kv_cache = Some(KvCache::Patched(self.clone(), patches));
+                    lineage.fills_buffer = false;
+                }))
             }
             _ => self.with_each(&patches),
         }
     }
 
-    /// Like [`Self::slice_axis`] with a step of one, but never at the cost of a whole cache.
-    pub fn part(&self, axis: i64, start: i64, len: i64) -> Result<Self> {
-        let is_deferred = matches!(self.lineage().cache, Some(Cache::Patched(..) | Cache::Remote(_)));
-        if start == 0 && len == self.dim(axis)? && !is_deferred {
-            return Ok(self.clone());
-        }
-        let (mut spans, span) = (Span::whole(self.shape()), Span::new(start, len));
-        ensure!(span.fits(self.dim(axis)?), "{self} has no {len} rows from {start} on");
-        spans[self.axis(axis)?] = span;
-        match &self.lineage().cache {
-            Some(Cache::Patched(cache, patches)) => {
-                let clipped: Vec<_> = patches.iter().map(|patch| patch.clipped(&spans)).try_collect()?;
-                cache.part(axis, start, len)?.with_each(&clipped)
+    /// Whether this is a cache that it would cost a whole copy to evaluate.
+    pub(in crate::mlx) fn is_deferred(&self) -> bool {
+        matches!(self.lineage().kv_cache, Some(KvCache::Patched(..) | KvCache::Remote(_)))
+    }
+
+    /// The part of a deferred cache within `spans`, which fit it and have steps of one.
+    pub(in crate::mlx) fn deferred_slice(&self, spans: &[Span]) -> Result<Self> {
+        match &self.lineage().kv_cache {
+            Some(KvCache::Patched(cache, patches)) => {
+                let clipped: Vec<_> = patches.iter().map(|patch| patch.clipped(spans)).try_collect()?;
+                cache.deferred_slice(spans)?.with_each(&clipped)
             }
-            &Some(Cache::Remote(address)) if len > 0 => {
-                // SAFETY: the loan outlasts this array, and nothing writes the bytes during the run.
+            &Some(KvCache::Remote(address)) if spans.iter().all(|span| span.len > 0) => {
+                self.assert_in_scope();
+                // SAFETY: the caller's memory outlasts this array's scope, and nothing writes the bytes during the run.
                 let source = unsafe { slice::from_raw_parts(address, self.nbytes()) };
                 Self::filled(self.dtype(), &spans.iter().map(|span| span.len).collect::<Shape>(), |bytes| {
-                    for_each_run(self.shape(), &spans, self.dtype(), |from, to, length| {
+                    for_each_run(self.shape(), spans, self.dtype(), |from, to, length| {
                         bytes[to..][..length].copy_from_slice(&source[from..][..length]);
                     });
                     Ok(())
                 })
             }
-            _ => self.slice(&spans),
+            _ => self.slice(spans),
         }
     }
 
     /// What to evaluate in this array's place, before anyone has asked for all of it.
     pub fn worth_evaluating(&self) -> impl Iterator<Item = &Self> {
-        let (whole, patches) = match &self.lineage().cache {
-            Some(Cache::Patched(_, patches)) => (None, patches.as_slice()),
+        let (whole, patches) = match &self.lineage().kv_cache {
+            Some(KvCache::Patched(_, patches)) => (None, patches.as_slice()),
             // An evaluation holds its arrays until the device gets to it, and MLX copies a held buffer
             // to update it.
             Some(_) => (None, [].as_slice()),
@@ -157,13 +158,14 @@ impl Array {
 
     /// The row-major rows that make `target` equal to this array, if it holds the rest already.
     pub fn patches_for(&self, target: Memory) -> Result<Option<Vec<Patch>>> {
-        let (cache, patches) = match &self.lineage().cache {
-            Some(Cache::Patched(cache, patches)) => (cache, patches.as_slice()),
+        let (cache, patches) = match &self.lineage().kv_cache {
+            Some(KvCache::Patched(cache, patches)) => (cache, patches.as_slice()),
             _ => (self, [].as_slice()),
         };
         let is_target =
             |address| ptr::eq(address, target.as_ptr().cast::<u8>()) && target.len() == self.nbytes();
-        if !matches!(cache.lineage().cache, Some(Cache::ReadOnly(at) | Cache::Remote(at)) if is_target(at)) {
+        if !matches!(cache.lineage().kv_cache, Some(KvCache::ReadOnly(at) | KvCache::Remote(at)) if is_target(at))
+        {
             return Ok(None);
         }
         let row_major =

@@ -1,4 +1,5 @@
 //! Moving bytes between the caller's memory and MLX's.
 
+pub mod borrow;
 pub mod kv_cache;
 pub mod transfer;

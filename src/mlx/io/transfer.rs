@@ -1,31 +1,22 @@
-//! Moving bytes between the host and MLX, and borrowing them where the back end can.
+//! Moving bytes between the host and MLX.
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{ptr, slice};
 
 use anyhow::{Result, ensure};
 
 use crate::ir::{DType, Number, Tensor, shape};
-use crate::mlx::array::guard;
-use crate::mlx::array::{raw_dtype, raw_shape};
-use crate::mlx::backend::cuda;
-use crate::mlx::backend::device;
-use crate::mlx::backend::quirks;
-use crate::mlx::compile::graph;
-use crate::mlx::runtime::counters;
-use crate::mlx::runtime::eval;
+use crate::mlx::array::raw::{raw_dtype, raw_shape};
+use crate::mlx::array::size;
+use crate::mlx::backend::{cuda, quirks, stream};
+use crate::mlx::runtime::{counters, events, state};
 use crate::mlx::{Array, Device, eval};
 use crate::sys::mlx::*;
-use crate::trace;
 
 /// The caller's bytes. They are cells because an input and an output may be the same buffer.
 pub type Memory<'a> = &'a [Cell<u8>];
-
-/// Metal wraps only whole pages of this size.
-const METAL_PAGE: usize = 16 << 10;
 
 /// CUDA's allocator keeps arrays of up to this size in host memory that the GPU reads in place.
 const MOST_POOLED_BYTES: usize = 8;
@@ -37,7 +28,7 @@ enum Location<'a> {
 }
 
 /// Gives MLX the address of an array's bytes when it comes to copy them.
-type Source = Box<dyn Fn() -> *const u8 + Send + Sync>;
+pub(super) type Source = Box<dyn Fn() -> *const u8 + Send + Sync>;
 
 unsafe extern "C" fn source_address(source: *const c_void) -> *const c_void {
     // SAFETY: the shim passes back the box that `Array::loaded` gave it.
@@ -50,25 +41,68 @@ unsafe extern "C" fn release_source(source: *mut c_void) {
 }
 
 impl Array {
-    /// A new array whose row-major bytes `fill` writes.
+    /// A new array of zeros, whose row-major bytes `fill` may then write.
     pub fn filled(dtype: DType, dims: &[i64], fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
+        let write = |data: *mut u8, length| {
+            // SAFETY: the buffer has this length and no other user, and is zeroed before it is lent.
+            fill(unsafe {
+                data.write_bytes(0, length);
+                slice::from_raw_parts_mut(data, length)
+            })
+        };
+        // SAFETY: it writes every byte.
+        unsafe { Self::supplied(dtype, dims, write) }
+    }
+
+    /// An array with no elements.
+    pub fn empty(dtype: DType, dims: &[i64]) -> Result<Self> {
+        Self::from_bytes(dtype, dims, &[])
+    }
+
+    /// A copy of row-major bytes.
+    pub(super) fn from_bytes(dtype: DType, dims: &[i64], bytes: &[u8]) -> Result<Self> {
+        let write = |data: *mut u8, length| {
+            ensure!(length == bytes.len(), "{} bytes do not make a {dtype}{dims:?}", bytes.len());
+            // SAFETY: both have this length, and the new buffer overlaps nothing.
+            unsafe { data.copy_from_nonoverlapping(bytes.as_ptr(), length) };
+            Ok(())
+        };
+        // SAFETY: it writes every byte, or fails.
+        unsafe { Self::supplied(dtype, dims, write) }
+    }
+
+    pub fn from_tensor(tensor: &Tensor) -> Result<Self> {
+        Self::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes())
+    }
+
+    /// A new array whose bytes the host supplies.
+    ///
+    /// # Safety
+    ///
+    /// `write` is given the address and length of uninitialized bytes, and writes all of them or fails.
+    unsafe fn supplied(
+        dtype: DType,
+        dims: &[i64],
+        write: impl FnOnce(*mut u8, usize) -> Result<()>,
+    ) -> Result<Self> {
         let raw = raw_shape(dims)?;
         let nbytes = shape::element_count(dims)? * dtype.size();
-        guard::fits_on_host(nbytes)?;
-        graph::note(|effects| effects.supplied_bytes += nbytes);
+        size::fits_on_host(nbytes)?;
+        state::with(|state| state.work.effects.supplied_bytes += nbytes);
         if quirks::SEPARATE_MEMORY.is_present() && nbytes > MOST_POOLED_BYTES {
-            let mut bytes = vec![0; nbytes];
-            fill(&mut bytes)?;
-            return Self::uploaded(dtype, dims, Arc::new(bytes));
+            let mut bytes = Vec::with_capacity(nbytes);
+            write(bytes.as_mut_ptr(), nbytes)?;
+            // SAFETY: that has written them.
+            unsafe { bytes.set_len(nbytes) };
+            return Ok(Self::uploaded(dtype, dims, Arc::new(bytes))?.usable_anywhere());
         }
         let mut data = ptr::null_mut();
         let array = Self::build(|result, _| {
             call!(ort_mlx_array_allocate(result, &mut data, raw.as_ptr(), raw.len(), raw_dtype(dtype)))
         })?;
         let data = if nbytes == 0 { ptr::dangling_mut() } else { data.cast::<u8>() };
-        // SAFETY: the new buffer has `nbytes` bytes, nothing else refers to it, and `fill` only writes.
-        fill(unsafe { slice::from_raw_parts_mut(data, nbytes) })?;
-        Ok(array.with_lineage(|lineage| lineage.host_bytes = Some(data)))
+        write(data, nbytes)?;
+        Ok(array.with_lineage(|lineage| lineage.host_bytes = Some(data)).usable_anywhere())
     }
 
     /// An array in the device's own memory, with a copy on the host for the guards to read.
@@ -87,7 +121,7 @@ impl Array {
     /// # Safety
     ///
     /// Whenever that happens, `source` gives the address of all of its row-major bytes.
-    unsafe fn loaded(dtype: DType, dims: &[i64], source: Source) -> Result<Self> {
+    pub(super) unsafe fn loaded(dtype: DType, dims: &[i64], source: Source) -> Result<Self> {
         let raw = raw_shape(dims)?;
         let load = || {
             view!(ort_mlx_array_load(
@@ -100,7 +134,7 @@ impl Array {
             ))
         };
         // Where the memory is shared, only the CPU has a kernel for this.
-        if quirks::SEPARATE_MEMORY.is_present() { load() } else { device::with(Device::Cpu, load) }
+        if quirks::SEPARATE_MEMORY.is_present() { load() } else { stream::on_device(Device::Cpu, load) }
     }
 
     /// This array as a weight that outlives the run: on the device, with no large copy on the host.
@@ -117,18 +151,12 @@ impl Array {
         Ok(same.with_lineage(|lineage| lineage.fills_buffer = true))
     }
 
-    pub fn from_tensor(tensor: &Tensor) -> Result<Self> {
-        Self::filled(tensor.dtype(), tensor.shape(), |bytes| {
-            bytes.copy_from_slice(tensor.bytes());
-            Ok(())
-        })
-    }
-
     /// The elements, if the host supplied them.
     pub(in crate::mlx) fn host_numbers(&self) -> Option<impl Iterator<Item = Number>> {
+        self.assert_in_scope();
         // SAFETY: this handle keeps the bytes alive, and keeps MLX from overwriting them.
         let bytes = unsafe { slice::from_raw_parts(self.lineage().host_bytes?, self.nbytes()) };
-        graph::note(|effects| effects.peeked = true);
+        state::with(|state| state.work.effects.read_host_elements = true);
         Some(bytes.chunks_exact(self.dtype().size()).map(|element| self.dtype().decode(element)))
     }
 
@@ -142,6 +170,7 @@ impl Array {
         if self.size() == 0 {
             return Ok(Location::Host(&[]));
         }
+        self.assert_in_scope();
         let supplied = self.lineage().host_bytes;
         if supplied.is_none() {
             let mut is_ready = false;
@@ -188,19 +217,20 @@ impl Array {
     /// The elements on the host. Unless they came from there, this waits for the device.
     pub fn read_back(&self) -> Result<Tensor> {
         if self.is_on_host() {
-            graph::note(|effects| effects.peeked = true);
+            state::with(|state| state.work.effects.read_host_elements = true);
             return self.to_tensor();
         }
-        let _span = trace::span("read back");
+        let _span = events::span("read back");
         let row_major = self.contiguous()?;
         eval(&[&row_major])?;
         counters::READ_BACKS.add(1);
+        state::with(|state| state.work.read_backs += 1);
         row_major.to_tensor()
     }
 
     /// A copy of an array that was evaluated after [`Self::contiguous`].
     pub fn to_tensor(&self) -> Result<Tensor> {
-        guard::fits_on_host(self.nbytes())?;
+        size::fits_on_host(self.nbytes())?;
         let mut bytes = vec![0; self.nbytes()];
         self.copy_bytes(Cell::from_mut(bytes.as_mut_slice()).as_slice_of_cells())?;
         Tensor::from_bytes(self.dtype(), self.shape(), bytes)
@@ -218,104 +248,5 @@ impl Array {
             self.copy_bytes(target)?;
         }
         Ok(())
-    }
-}
-
-/// The span of one run's use of the caller's memory. Dropping it waits for the device, so drop
-/// every array that it lent no earlier, and keep none of them for later runs.
-#[derive(Default)]
-pub struct Loans<'a>(PhantomData<Memory<'a>>);
-
-impl<'a> Loans<'a> {
-    /// An array on `memory` itself if the back end can wrap it, otherwise a copy. MLX overwrites it
-    /// unless a clone is held until this is dropped.
-    pub fn borrow(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
-        if let Some((array, _)) = self.wrap(dtype, dims, memory)? {
-            return Ok(array);
-        }
-        if quirks::SEPARATE_MEMORY.is_present() && dtype.bits() >= 8 {
-            let array = self.copy_on_demand(dtype, dims, memory)?;
-            return Ok(array.with_lineage(|lineage| lineage.host_bytes = Some(memory.as_ptr().cast())));
-        }
-        self.copy(dtype, dims, memory)
-    }
-
-    /// An array that copies `memory` only if it is evaluated.
-    pub(in crate::mlx) fn copy_on_demand(
-        &self,
-        dtype: DType,
-        dims: &[i64],
-        memory: Memory<'a>,
-    ) -> Result<Array> {
-        let length = memory.len();
-        ensure!(length == shape::element_count(dims)? * dtype.size(), "the buffer does not fit {dims:?}");
-        let address = memory.as_ptr() as usize;
-        let source = move || {
-            counters::COPIED_BYTES.add(length);
-            address as *const u8
-        };
-        // SAFETY: the memory has the array's length, and the loan lasts until the device is done.
-        unsafe { Array::loaded(dtype, dims, Box::new(source)) }
-    }
-
-    /// An array on `memory` itself, and the size of the buffer that MLX sees around it.
-    pub(in crate::mlx) fn wrap(
-        &self,
-        dtype: DType,
-        dims: &[i64],
-        memory: Memory<'a>,
-    ) -> Result<Option<(Array, usize)>> {
-        let (raw, address) = (raw_shape(dims)?, memory.as_ptr() as usize);
-        ensure!(
-            memory.len() == dtype.packed_size(shape::element_count(dims)?),
-            "the buffer does not fit {dims:?}"
-        );
-        let (page, alignment) =
-            if quirks::WRAPS_WHOLE_PAGES.is_present() { (METAL_PAGE, 16) } else { (1, dtype.size()) };
-        let can_wrap = !quirks::SEPARATE_MEMORY.is_present() && dtype.bits() >= 8 && !memory.is_empty();
-        if can_wrap && address.is_multiple_of(alignment) {
-            let offset = address % page;
-            let span = (offset + memory.len()).next_multiple_of(page);
-            let base = memory.as_ptr().wrapping_sub(offset) as *mut c_void;
-            let wrapped = Array::build(|result, _| {
-                call!(ort_mlx_array_borrow(
-                    result,
-                    base,
-                    span,
-                    offset,
-                    raw.as_ptr(),
-                    raw.len(),
-                    raw_dtype(dtype)
-                ))
-            });
-            if let Ok(array) = wrapped {
-                let array = array.with_lineage(|lineage| lineage.host_bytes = Some(memory.as_ptr().cast()));
-                return Ok(Some((array, span)));
-            }
-        }
-        Ok(None)
-    }
-
-    pub fn copy(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
-        // SAFETY: cells have the layout of bytes, and nothing writes them while this slice lives.
-        let stored = unsafe { slice::from_raw_parts(memory.as_ptr().cast::<u8>(), memory.len()) };
-        let _span = trace::span_with("copy input", || serde_json::json!({ "bytes": stored.len() }));
-        counters::COPIED_BYTES.add(stored.len());
-        Array::filled(dtype, dims, |elements| {
-            if dtype.bits() < 8 {
-                dtype.unpack(stored, elements)
-            } else {
-                elements.copy_from_slice(stored)
-            }
-            Ok(())
-        })
-    }
-}
-
-impl Drop for Loans<'_> {
-    fn drop(&mut self) {
-        // A run that succeeded has left nothing in flight.
-        eval::abandon();
-        guard::take_checks();
     }
 }

@@ -1,27 +1,28 @@
 //! MLX's fused attention and rotary embedding.
 
 use crate::ir::{DType, shape};
-use crate::mlx::Array;
-use crate::mlx::array::guard;
-use crate::mlx::array::{ABSENT, narrow};
+use crate::mlx::array::raw::{ABSENT, narrow};
+use crate::mlx::array::size;
 use crate::mlx::backend::attention::{self, Masking};
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
 use crate::mlx::runtime::counters;
+use crate::mlx::{Array, Mask, fused};
 use crate::sys::mlx::*;
 use anyhow::{Result, ensure};
 
-/// Which keys each query may see.
-#[derive(Clone, Copy)]
-pub enum Mask<'a> {
-    None,
-    /// The last query sees every key, and each earlier one sees one fewer.
-    Causal,
-    /// Booleans that keep a score, or floats that are added to it.
-    Array(&'a Array),
-}
+/// Masks at or below this are halved by [`Array::finite_mask`].
+pub const LOWEST_MASK: f32 = -2e38;
 
 impl Array {
+    /// This mask with room below its lowest values, which is what exports hide keys with.
+    pub fn finite_mask(&self) -> Result<Self> {
+        if !quirks::MASK_OVERFLOW.needs_detour(true) {
+            return Ok(self.clone());
+        }
+        fused([self], |mask| mask[0].keep_where(&mask[0].greater(LOWEST_MASK)?, mask[0].mul(0.5)?))
+    }
+
     /// Rotates pairs of `[batch, heads, length, size]`, each by its position over one of `periods`.
     /// `first` holds the first position, for all of the batch or for each entry.
     pub fn rope(&self, periods: &Self, interleaved: bool, first: &Self) -> Result<Self> {
@@ -37,7 +38,7 @@ impl Array {
             first
         };
         let x = if quirks::ROPE_KEEPS_STRIDES.needs_detour(true) { &self.dense()? } else { self };
-        Self::summing_in_float32([x], |[x]| {
+        Self::with_gpu_sums([x], |[x]| {
             if let Some(fast) = cpu::rope(x, periods, interleaved, first)? {
                 return Ok(fast);
             }
@@ -72,7 +73,7 @@ impl Array {
         if quirks::SPELLED_OUT_CALLS.is_present() || !has_fused_kernel {
             // Without a fused kernel, MLX holds every score at once.
             let scores = shape::element_count(&[batch, heads, queries, length, 4])?;
-            guard::fits_in_memory(scores)?;
+            size::fits_in_memory(scores)?;
             counters::allocates(scores);
         }
         let (mode, array) = match mask {
@@ -95,12 +96,12 @@ impl Array {
         };
         let is_long_half_step = has_fused_kernel && queries == 1 && length >= 256 && self.dtype().is_half();
         if quirks::ATTENTION_CACHE_WINDOW.needs_detour(is_long_half_step) {
-            Self::summing_in_float32([self, &keys.aligned()?, &values.aligned()?], attend)
+            Self::with_gpu_sums([self, &keys.aligned()?, &values.aligned()?], attend)
         } else if has_fused_kernel {
-            Self::summing_in_float32([self, keys, values], attend)
+            Self::with_gpu_sums([self, keys, values], attend)
         } else {
             // On every device those scores would have the queries' type, and could overflow it.
-            Self::widened([self, keys, values], attend)
+            Self::in_float32([self, keys, values], attend)
         }
     }
 }

@@ -3,50 +3,15 @@
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
+use crate::ir::shape::Span;
 use crate::ir::{DType, Shape, shape};
-use crate::mlx::array::guard;
-use crate::mlx::array::{narrow, narrow_all};
+use crate::mlx::array::raw::{narrow, narrow_all};
+use crate::mlx::array::size;
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
 use crate::mlx::runtime::counters;
-use crate::mlx::{Array, IntoArray};
+use crate::mlx::{Array, IntoArray, Window};
 use crate::sys::mlx::*;
-
-/// How a window slides along one spatial axis.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Window {
-    pub size: i64,
-    pub stride: i64,
-    pub dilation: i64,
-    pub before: i64,
-    pub after: i64,
-}
-
-impl Window {
-    /// The distance from the first element to just past the last.
-    pub fn extent(&self) -> i64 {
-        (self.size - 1) * self.dilation + 1
-    }
-
-    fn has_gaps(&self) -> bool {
-        self.size > 1 && self.dilation > 1
-    }
-
-    /// How many windows fit on an axis of size `dim`.
-    pub fn count(&self, dim: i64) -> Result<i64> {
-        narrow_all(&[self.size, self.stride, self.dilation, self.before, self.after])?;
-        let valid =
-            self.size > 0 && self.stride > 0 && self.dilation > 0 && self.before >= 0 && self.after >= 0;
-        ensure!(valid, "{self:?} is not a valid window");
-        let padded = i64::from(narrow(dim + self.before + self.after)?);
-        ensure!(
-            padded >= self.extent(),
-            "a window of {} does not fit an axis of {padded}, padding included",
-            self.extent()
-        );
-        Ok((padded - self.extent()) / self.stride + 1)
-    }
-}
 
 /// The outputs and channels that MLX would add for Metal's kernels, if we have to add them first.
 fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions: usize) -> Option<[i64; 2]> {
@@ -154,7 +119,7 @@ impl Array {
             widths[self.rank() - 1].1 = extra_channels;
             let x = self.pad(&widths, 0)?;
             widths[0].1 = extra_outputs;
-            return x.conv(&weights.pad(&widths, 0)?, windows, groups)?.part(-1, 0, outputs);
+            return x.conv(&weights.pad(&widths, 0)?, windows, groups)?.slice_axis(-1, Span::new(0, outputs));
         }
         let unpadded =
             || windows.iter().map(|&window| Window { before: 0, after: 0, ..window }).collect_vec();
@@ -168,7 +133,7 @@ impl Array {
         }
         if quirks::CONV_PATCHES.is_present() {
             let patches = positions.saturating_mul(patch).saturating_mul(4);
-            guard::fits_in_memory(patches)?;
+            size::fits_in_memory(patches)?;
             counters::allocates(patches);
         }
         let column = |field: fn(&Window) -> i64| narrow_all(&windows.iter().map(field).collect::<Shape>());

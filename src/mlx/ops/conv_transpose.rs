@@ -11,7 +11,7 @@ use itertools::Itertools;
 
 use crate::ir::Shape;
 use crate::ir::shape::{self, Span};
-use crate::mlx::array::narrow;
+use crate::mlx::array::raw::narrow;
 use crate::mlx::{Array, Reduction, Window};
 
 impl Window {

@@ -1,37 +1,44 @@
 //! Broadcasting arithmetic, comparison and conversion.
 
-use crate::mlx::backend::{device, quirks};
+use crate::mlx::backend::{quirks, stream};
 use crate::mlx::runtime::counters;
 use anyhow::Result;
 use itertools::Itertools;
 
+use super::parameters::{Binary, Unary};
 use crate::ir::DType;
-use crate::mlx::array::raw_dtype;
+use crate::mlx::array::raw::raw_dtype;
 use crate::mlx::backend::cpu;
 use crate::mlx::{Array, IntoArray, fused};
 use crate::sys::mlx::*;
 
 /// Methods that are one MLX call. `=> f` names the float64 function to use in its place, where
-/// MLX's has only float32 accuracy.
+/// MLX's has only float32 accuracy, and `[Name]` our own CPU kernel.
 macro_rules! unary {
-    ($($method:ident: $function:ident $(=> $exact:path)?,)*) => {$(
+    ($($method:ident: $function:ident $([$ours:ident])? $(=> $exact:path)?,)*) => {$(
         pub fn $method(&self) -> Result<Self> {
             Self::in_memory_order([self], |[x]| {
                 $(if x.dtype() == DType::F64 {
                     return x.map_f64($exact);
                 })?
-                cpu::unary(stringify!($method), x)?.map_or_else(|| kernel!($function(x.raw())), Ok)
+                $(if let Some(result) = cpu::unary(Unary::$ours, x)? {
+                    return Ok(result);
+                })?
+                kernel!($function(x.raw()))
             })
         }
     )*};
 }
 
 macro_rules! binary {
-    ($($visibility:vis $method:ident: $function:ident,)*) => {$(
+    ($($visibility:vis $method:ident: $function:ident $([$ours:ident])?,)*) => {$(
         $visibility fn $method(&self, other: impl IntoArray) -> Result<Self> {
             let other = other.into_array(self.dtype())?;
             Self::in_memory_order([self, &other], |[a, b]| {
-                cpu::binary(stringify!($method), a, b)?.map_or_else(|| kernel!($function(a.raw(), b.raw())), Ok)
+                $(if let Some(result) = cpu::binary(Binary::$ours, a, b)? {
+                    return Ok(result);
+                })?
+                kernel!($function(a.raw(), b.raw()))
             })
         }
     )*};
@@ -57,39 +64,39 @@ impl Array {
         atanh: mlx_arctanh,
         bit_not: mlx_bitwise_invert,
         ceil: mlx_ceil,
-        cos: mlx_cos => libm::cos,
+        cos: mlx_cos [Cos] => libm::cos,
         cosh: mlx_cosh,
-        erf: mlx_erf => libm::erf,
-        exp: mlx_exp => libm::exp,
+        erf: mlx_erf [Erf] => libm::erf,
+        exp: mlx_exp [Exp] => libm::exp,
         expm1: mlx_expm1 => libm::expm1,
         floor: mlx_floor,
         log: mlx_log,
         log1p: mlx_log1p => libm::log1p,
         neg: mlx_negative,
         not: mlx_logical_not,
-        round: round_to_even,
+        round: round_to_even [Round],
         rsqrt: mlx_rsqrt,
-        sigmoid: mlx_sigmoid => sigmoid,
+        sigmoid: mlx_sigmoid [Sigmoid] => sigmoid,
         sign: mlx_sign,
-        sin: mlx_sin => libm::sin,
+        sin: mlx_sin [Sin] => libm::sin,
         sinh: mlx_sinh,
         sqrt: mlx_sqrt,
-        square: mlx_square,
+        square: mlx_square [Square],
         tan: mlx_tan,
-        tanh: mlx_tanh,
+        tanh: mlx_tanh [Tanh],
     }
 
     binary! {
-        pub add: mlx_add,
-        pub sub: mlx_subtract,
-        pub mul: mlx_multiply,
-        pub maximum: mlx_maximum,
-        pub minimum: mlx_minimum,
-        pub equal: mlx_equal,
+        pub add: mlx_add [Add],
+        pub sub: mlx_subtract [Sub],
+        pub mul: mlx_multiply [Mul],
+        pub maximum: mlx_maximum [Maximum],
+        pub minimum: mlx_minimum [Minimum],
+        pub equal: mlx_equal [Equal],
         pub not_equal: mlx_not_equal,
-        pub less: mlx_less,
+        pub less: mlx_less [Less],
         pub less_equal: mlx_less_equal,
-        pub greater: mlx_greater,
+        pub greater: mlx_greater [Greater],
         pub greater_equal: mlx_greater_equal,
         pub and: mlx_logical_and,
         pub or: mlx_logical_or,
@@ -99,9 +106,9 @@ impl Array {
         floored_remainder: mlx_remainder,
         unchecked_shift_left: mlx_left_shift,
         pub(in crate::mlx) unchecked_shift_right: mlx_right_shift,
-        float_divide: mlx_divide,
-        // In MLX 0.32.2 this truncates integers, whatever its name says.
-        truncating_divide: mlx_floor_divide,
+        float_divide: mlx_divide [Div],
+        // Which way this rounds a negative quotient depends on MLX's version.
+        rounding_divide: mlx_floor_divide,
         power: mlx_power,
     }
 
@@ -120,23 +127,24 @@ impl Array {
         self.cast(if self.dtype().is_half() { DType::F32 } else { self.dtype() })
     }
 
-    /// One kernel that Metal runs with float32 sums. The CPU's would round each step to half precision.
-    pub(in crate::mlx) fn summing_in_float32<const N: usize>(
-        operands: [&Self; N],
-        f: impl FnOnce([&Self; N]) -> Result<Self>,
-    ) -> Result<Self> {
-        if operands[0].dtype().is_half() && quirks::SERIAL_SUMS.is_present() {
-            return counters::as_one_kernel(|| device::beneath(|| Self::widened(operands, f)));
-        }
-        f(operands)
-    }
-
-    pub(in crate::mlx) fn widened<const N: usize>(
+    /// Applies `f` with half-precision operands as float32, and gives the result the first one's type.
+    pub fn in_float32<const N: usize>(
         operands: [&Self; N],
         f: impl FnOnce([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
         let wide: Vec<_> = operands.iter().map(|operand| operand.widen()).try_collect()?;
         f(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
+    }
+
+    /// Builds one kernel that a GPU runs with float32 sums. The CPU's would round each step to half precision.
+    pub(super) fn with_gpu_sums<const N: usize>(
+        operands: [&Self; N],
+        f: impl FnOnce([&Self; N]) -> Result<Self>,
+    ) -> Result<Self> {
+        if operands[0].dtype().is_half() && quirks::SERIAL_SUMS.is_present() {
+            return counters::as_one_kernel(|| stream::on_plain_cpu(|| Self::in_float32(operands, f)));
+        }
+        f(operands)
     }
 
     /// `self` where `condition` holds, `other` elsewhere.
@@ -153,11 +161,24 @@ impl Array {
         if self.dtype().is_float() {
             return self.float_divide(divisor);
         }
-        let quotient = self.truncating_divide(self.safe_divisor(&divisor)?)?;
-        if !self.dtype().is_signed_int() || divisor.is_known_to(|value| value != -1) {
+        let safe_divisor = self.safe_divisor(&divisor)?;
+        if !self.dtype().is_signed_int() {
+            return self.rounding_divide(safe_divisor);
+        }
+        let quotient =
+            fused([self, &safe_divisor], |x| x[0].rounding_divide(&x[1])?.toward_zero(&x[0], &x[1]))?;
+        if divisor.is_known_to(|value| value != -1) {
             return Ok(quotient);
         }
         quotient.keep_where(&divisor.not_equal(-1)?, self.neg()?)
+    }
+
+    /// This quotient, rounded either down or toward zero, as one that is rounded toward zero.
+    fn toward_zero(&self, dividend: &Self, divisor: &Self) -> Result<Self> {
+        // Only rounding down leaves a remainder whose sign is not the dividend's.
+        let remainder = dividend.sub(self.mul(divisor)?)?;
+        let is_too_low = remainder.less(0)?.not_equal(dividend.less(0)?)?.and(remainder.not_equal(0)?)?;
+        self.add(is_too_low)
     }
 
     /// What is left of a division that rounds down, which has the divisor's sign.
@@ -232,5 +253,36 @@ impl Array {
         let negative = exponent.less(0)?;
         let power = self.power(exponent.bit_and(1)?.keep_where(&negative, &exponent)?)?;
         power.keep_where(&negative.not()?.or(self.abs()?.equal(1)?)?, 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ir::Tensor;
+    use crate::mlx::{Device, on_owner};
+
+    #[test]
+    fn a_quotient_truncates_whichever_way_mlx_rounds() {
+        let pairs = (i8::MIN..=i8::MAX).cartesian_product(i8::MIN..=i8::MAX);
+        let pairs = pairs
+            .filter(|&(_, b)| b != 0 && b != -1)
+            .map(|(a, b)| (f64::from(a), f64::from(b)))
+            .collect_vec();
+        let column = |value: &dyn Fn(f64, f64) -> f64| {
+            Array::from_tensor(&Tensor::vector(DType::I8, pairs.iter().map(|&(a, b)| value(a, b) as i64)))
+        };
+        let check = || {
+            let wanted = column(&|a, b| (a / b).trunc())?.read_back()?;
+            for round in [f64::floor, f64::trunc] {
+                let quotient = column(&|a, b| round(a / b))?;
+                assert_eq!(
+                    quotient.toward_zero(&column(&|a, _| a)?, &column(&|_, b| b)?)?.read_back()?,
+                    wanted
+                );
+            }
+            Ok(())
+        };
+        on_owner(Device::Cpu, check).unwrap();
     }
 }

@@ -5,9 +5,9 @@ use anyhow::{Result, ensure};
 use crate::ir::DType;
 use crate::ir::shape::{self, Span};
 use crate::mlx::Array;
-use crate::mlx::array::{ABSENT, narrow};
-use crate::mlx::backend::device;
+use crate::mlx::array::raw::{ABSENT, narrow};
 use crate::mlx::backend::quirks;
+use crate::mlx::backend::stream;
 use crate::sys::mlx::*;
 
 const METAL_LONGEST: i64 = 1 << 24;
@@ -64,10 +64,10 @@ impl Array {
             signal = signal.pad(&[(0, missing_rows), (0, 0)], 0)?;
         }
         let signal = signal.with_aligned_loads()?.contiguous()?;
-        let (mut source, mut result, stream) = (Complex(ABSENT), Complex(ABSENT), device::stream()?);
+        let (mut source, mut result, stream) = (Complex(ABSENT), Complex(ABSENT), stream::current()?);
         let element = if reads[1] == 2 { MLX_COMPLEX64 } else { MLX_FLOAT32 };
         call!(mlx_view(&mut source.0, signal.raw(), element, stream))?;
         call!(function(&mut result.0, source.0, n, 1, MLX_FFT_NORM_BACKWARD, stream))?;
-        kernel!(mlx_view(result.0, MLX_FLOAT32))?.part(0, 0, rows)?.reshape(&dims)
+        kernel!(mlx_view(result.0, MLX_FLOAT32))?.slice_axis(0, Span::new(0, rows))?.reshape(&dims)
     }
 }

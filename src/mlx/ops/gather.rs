@@ -6,7 +6,8 @@ use itertools::Itertools;
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape, Tensor};
 use crate::mlx::Array;
-use crate::mlx::array::{List, narrow, narrow_all};
+use crate::mlx::array::list::List;
+use crate::mlx::array::raw::{narrow, narrow_all};
 use crate::sys::mlx::*;
 
 /// Metal binds 31 buffers to a kernel, and its gather uses 20 before the first index array.
@@ -16,7 +17,7 @@ const MOST_INDEX_ARRAYS: usize = 11;
 const LONG_ROW: i64 = 8;
 
 /// Arrays that index an array's leading axes, one each, and broadcast together. They are in range.
-pub struct Positions {
+pub struct IndexTuples {
     pub(in crate::mlx) indices: Vec<Array>,
     /// The sizes of the axes that they index.
     bounds: Shape,
@@ -24,7 +25,7 @@ pub struct Positions {
     pub(in crate::mlx) shape: Shape,
 }
 
-impl Positions {
+impl IndexTuples {
     /// The last axis of `tuples` indexes `dims`, after `batch` axes that the two have in common.
     pub fn of_tuples(tuples: &Array, dims: &[i64], batch: usize) -> Result<Self> {
         let (width, shape) = (tuples.dim(-1)? as usize, &tuples.shape()[..tuples.rank() - 1]);
@@ -143,7 +144,7 @@ impl Array {
     }
 
     /// Replaces the leading axes with the shape of `positions`.
-    pub fn gather(&self, positions: &Positions) -> Result<Self> {
+    pub fn gather(&self, positions: &IndexTuples) -> Result<Self> {
         let rest = positions.rest(self)?;
         let dims = [&positions.shape, rest].concat();
         if dims.contains(&0) {
@@ -225,6 +226,28 @@ impl Array {
 
     /// An `axis` of `len` elements, each of them ours at `source` of its index. Even steps are a view.
     pub fn pick(&self, axis: usize, len: i64, source: impl Fn(i64) -> i64) -> Result<Self> {
+        self.pick_with(axis, len, source, Self::slice)
+    }
+
+    /// Adds elements before and after `axis`. `source` says which of ours stands at each index past an end.
+    pub fn extend_axis(&self, axis: usize, widths: (i64, i64), source: impl Fn(i64) -> i64) -> Result<Self> {
+        let (before, after) = widths;
+        let dim = self.shape()[axis];
+        self.along_stored_axis(axis, |x, axis| {
+            // The join copies both ends, so a reflected one needs no copy of its own.
+            let head = x.pick_with(axis, before, |at| source(at - before), Self::slice_for_a_copy)?;
+            let tail = x.pick_with(axis, after, |at| source(at + dim), Self::slice_for_a_copy)?;
+            Self::concat(&[&head, x, &tail], axis as i64)
+        })
+    }
+
+    fn pick_with(
+        &self,
+        axis: usize,
+        len: i64,
+        source: impl Fn(i64) -> i64,
+        slice: fn(&Self, &[Span]) -> Result<Self>,
+    ) -> Result<Self> {
         let (dim, dims) = (self.shape()[axis], self.shape_with(axis, len));
         if dims.contains(&0) {
             return Self::full(&dims, self.dtype(), 0);
@@ -237,8 +260,9 @@ impl Array {
         );
         let (start, step) = (source(0), source(1.min(len - 1)) - source(0));
         if follows(&|at| start + at * step) {
-            let span = if step == 0 { Span::new(start, 1) } else { Span { start, len, step } };
-            return self.slice_axis(axis as i64, span)?.broadcast_to(&dims);
+            let mut spans = Span::whole(self.shape());
+            spans[axis] = if step == 0 { Span::new(start, 1) } else { Span { start, len, step } };
+            return slice(self, &spans)?.broadcast_to(&dims);
         }
         if len % dim == 0 && follows(&|at| at / (len / dim)) {
             return self.repeat_axis(axis, 1, len / dim);
@@ -252,7 +276,7 @@ impl Array {
             // One index into the first axis of a matrix is the form that Metal has a fast kernel for.
             let starts = Self::table(outer, |at| at * dim)?.unsqueeze(1)?;
             let index = if outer == 1 { table.unsqueeze(0)? } else { starts.add(&table)? };
-            let rows = Positions::trusted(index, outer * dim);
+            let rows = IndexTuples::trusted(index, outer * dim);
             x.reshape(&[outer * dim, row])?.gather(&rows)?.reshape(&x.shape_with(axis, len))
         })
     }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
 use crate::mlx::ops::scatter::combine;
-use crate::mlx::{Array, Positions, Reduction};
+use crate::mlx::{Array, IndexTuples, Reduction};
 
 /// The most elements that are gathered at once, unless a single term has more.
 const GATHERED: usize = 1 << 24;
@@ -81,7 +81,7 @@ impl Pixels {
         let part = |start: i64| {
             let span = Span::new(start, (terms - start).min(block as i64));
             let mut read =
-                self.rows.gather(&Positions::trusted(index.slice_axis(0, span)?, self.rows.dim(0)?))?;
+                self.rows.gather(&IndexTuples::trusted(index.slice_axis(0, span)?, self.rows.dim(0)?))?;
             if let Some(weights) = &weights {
                 read = read.mul(weights.slice_axis(0, span)?.unsqueeze(-1)?)?;
             }

@@ -14,13 +14,12 @@ const INTEGER_PRODUCTS: usize = 1 << 22;
 /// Multiplies in float32 where half precision would be slower.
 fn in_fast_type<const N: usize>(
     operands: [&Array; N],
-    multiply: impl Fn([&Array; N]) -> Result<Array>,
+    multiply: impl FnOnce([&Array; N]) -> Result<Array>,
 ) -> Result<Array> {
-    if !(quirks::SLOW_HALF_MATMUL.is_present() && operands[0].dtype().is_half()) {
-        return multiply(operands);
+    if quirks::SLOW_HALF_MATMUL.is_present() && operands[0].dtype().is_half() {
+        return Array::in_float32(operands, multiply);
     }
-    let wide = operands.iter().map(|operand| operand.widen()).collect::<Result<Vec<_>>>()?;
-    multiply(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
+    multiply(operands)
 }
 
 impl Array {
@@ -88,7 +87,7 @@ impl Array {
         } else if plain && self.dtype().is_float() && self.dim(-1)? == other.dim(-2)? {
             self.addmm(other, &Self::full(&[1], self.dtype(), 0)?, alpha, 0.0)
         } else {
-            self.widen()?.matmul(&other.widen()?)?.scale(alpha)?.cast(self.dtype())
+            Self::in_float32([self, other], |[a, b]| a.matmul(b)?.scale(alpha))
         }
     }
 

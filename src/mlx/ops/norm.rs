@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::ir::DType;
-use crate::mlx::array::ABSENT;
+use crate::mlx::array::raw::ABSENT;
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
 use crate::mlx::runtime::counters;

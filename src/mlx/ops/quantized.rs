@@ -6,29 +6,18 @@ use anyhow::{Result, ensure};
 
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
-use crate::mlx::Array;
 use crate::mlx::array::layout::MOST_ROWS;
-use crate::mlx::array::{ABSENT, narrow};
+use crate::mlx::array::raw::{ABSENT, narrow};
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
+use crate::mlx::{Array, Indices, QuantizedMatrix};
 use crate::sys::mlx::*;
-
-/// Matrices whose element is `code * scale + bias`, with a scale and a bias for each group in a row.
-/// All three arrays are row-major, as CUDA has no kernel for others.
-pub struct Quantized<'a> {
-    /// uint32 `[.., rows, columns * bits / 32]`, with each word's first code in its low bits.
-    pub words: &'a Array,
-    /// `[.., rows, groups]`, for groups of 32, 64 or 128 columns.
-    pub scales: &'a Array,
-    pub biases: &'a Array,
-    pub bits: i64,
-}
 
 fn given(value: i64) -> Result<mlx_optional_int> {
     Ok(mlx_optional_int { value: narrow(value)? as c_int, has_value: true })
 }
 
-impl Quantized<'_> {
+impl QuantizedMatrix<'_> {
     /// The columns in one of MLX's groups, for blocks of `size` with scales of `dtype`.
     pub fn group_size(size: i64, dtype: DType) -> i64 {
         let group = (1 << size.trailing_zeros()).min(128);
@@ -63,7 +52,7 @@ impl Quantized<'_> {
         if let Some(fast) = cpu::quantized_matmul(x, self, group)? {
             return Ok(fast);
         }
-        Array::summing_in_float32([x, self.scales, self.biases], |[x, scales, biases]| {
+        Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {
             let (group, bits, mode) = (given(group)?, given(self.bits)?, c"affine".as_ptr());
             kernel!(mlx_quantized_matmul(
                 x.raw(),
@@ -79,14 +68,18 @@ impl Quantized<'_> {
     }
 
     /// Like [`Array::matmul_gathered`], with the transposes of these matrices.
-    pub fn apply_gathered(&self, x: &Array, picks: &Array, sorted: bool) -> Result<Array> {
-        if picks.rank() == 1 && picks.dim(0)? == x.dim(0)? && Array::needs_batches(picks.size()) {
-            return Array::in_batches([x, picks], |[x, picks]| self.apply_gathered(x, picks, sorted));
+    pub fn apply_gathered(&self, x: &Array, picks: &Indices, sorted: bool) -> Result<Array> {
+        let rows = x.dim(0)?;
+        if picks.array().shape() == [rows] && Array::needs_batches(rows as usize) {
+            return Array::in_batches(rows, |span| {
+                self.apply_gathered(&x.slice_axis(0, span)?, &picks.slice_axis(0, span)?, sorted)
+            });
         }
+        let picks = picks.raw_for(self.words.dims::<3>()?[0])?;
         let is_ragged = self.columns()? % 64 != 0 || self.words.dim(-2)? > MOST_ROWS;
         let sorted = sorted && !quirks::SORTED_EXPERT_TILES.needs_detour(is_ragged);
         let (group, bits, mode) = (given(self.group_for(x)?)?, given(self.bits)?, c"affine".as_ptr());
-        Array::summing_in_float32([x, self.scales, self.biases], |[x, scales, biases]| {
+        Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {
             let (words, scales, biases) = (self.words.raw(), scales.raw(), biases.raw());
             kernel!(mlx_gather_qmm(
                 x.raw(),
@@ -94,7 +87,7 @@ impl Quantized<'_> {
                 scales,
                 biases,
                 ABSENT,
-                picks.raw(),
+                picks,
                 true,
                 group,
                 bits,
@@ -106,24 +99,14 @@ impl Quantized<'_> {
 }
 
 impl Array {
-    /// Multiplies each of our matrices by the one of `stack` that `picks` names; their leading axes
-    /// broadcast. Nothing checks the picks, so they must come from [`Self::argsort`] over the stack.
-    pub fn matmul_gathered(&self, stack: &Self, picks: &Self, sorted: bool) -> Result<Self> {
+    /// Multiplies each of our matrices by the one of `stack` that `picks` names; their leading axes broadcast.
+    pub fn matmul_gathered(&self, stack: &Self, picks: &Indices, sorted: bool) -> Result<Self> {
         ensure!(stack.size() > 0 && self.dim(-1)? == stack.dim(-2)?, "cannot multiply {self} by {stack}");
+        let picks = picks.raw_for(stack.dims::<3>()?[0])?;
         let sorted = sorted && !quirks::SORTED_EXPERT_COUNT.needs_detour(stack.dim(0)? > 1024);
-        Self::summing_in_float32([self, stack], |[x, stack]| {
-            kernel!(mlx_gather_mm(x.raw(), stack.raw(), ABSENT, picks.raw(), sorted))
+        Self::with_gpu_sums([self, stack], |[x, stack]| {
+            kernel!(mlx_gather_mm(x.raw(), stack.raw(), ABSENT, picks, sorted))
         })
-    }
-
-    /// Like [`Self::take`] on the first axis, for indices that a sort or a guard has put in range.
-    pub fn take_unchecked(&self, indices: &Self) -> Result<Self> {
-        kernel!(mlx_take_axis(self.raw(), indices.raw(), 0))
-    }
-
-    /// Like [`Self::take_along`] on the last axis, for indices from [`Self::argsort`].
-    pub fn take_along_unchecked(&self, indices: &Self) -> Result<Self> {
-        kernel!(mlx_take_along_axis(self.raw(), indices.raw(), -1))
     }
 
     /// What each of a byte's codes of `bits` is worth, from the low bits up.
@@ -141,7 +124,7 @@ impl Array {
                 .bit_and((1 << bits) - 1)?
                 .flatten_from(-2)?,
         };
-        codes.part(-1, 0, count)
+        codes.slice_axis(-1, Span::new(0, count))
     }
 
     /// The reverse of [`Self::unpack_codes`], for rows that fill their bytes.

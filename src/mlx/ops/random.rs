@@ -8,9 +8,8 @@ use anyhow::Result;
 
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
-use crate::mlx::array::raw_shape;
-use crate::mlx::compile::graph;
-use crate::mlx::runtime::eval;
+use crate::mlx::array::raw::raw_shape;
+use crate::mlx::runtime::state;
 use crate::mlx::{Array, fused};
 use crate::sys::mlx::*;
 
@@ -24,10 +23,12 @@ impl Generator {
     }
 
     fn next_key(&self) -> Result<Array> {
-        graph::note(|effects| effects.unrepeatable = true);
+        state::with(|state| state.work.effects.is_unrepeatable = true);
         let key = self.0.get();
         // A pass that only measures must not move a seeded sequence.
-        self.0.set(key.wrapping_add(eval::is_allowed().into()));
+        if !state::with(|state| state.forbids_evaluation) {
+            self.0.set(key.wrapping_add(1));
+        }
         Array::from_tensor(&Tensor::vector(DType::U32, [(key >> 32) as u32, key as u32]))
     }
 

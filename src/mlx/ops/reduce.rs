@@ -2,35 +2,14 @@
 
 use anyhow::{Result, bail};
 
-use crate::ir::{DType, Number, Shape, shape};
-use crate::mlx::array::narrow_all;
+use crate::ir::{DType, Shape, shape};
+use crate::mlx::array::raw::narrow_all;
 use crate::mlx::backend::cpu;
-use crate::mlx::backend::device;
 use crate::mlx::backend::quirks;
+use crate::mlx::backend::stream;
 use crate::mlx::runtime::counters;
-use crate::mlx::{Array, formula, fused};
+use crate::mlx::{Array, Reduction, formula, fused};
 use crate::sys::mlx::*;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reduction {
-    Sum,
-    Mean,
-    Product,
-    Max,
-    Min,
-}
-
-impl Reduction {
-    /// The result for no elements.
-    pub fn identity(self, dtype: DType) -> Number {
-        match self {
-            Self::Sum | Self::Mean => Number::Int(0),
-            Self::Product => Number::Int(1),
-            Self::Max => dtype.extremes().0,
-            Self::Min => dtype.extremes().1,
-        }
-    }
-}
 
 /// The CPU adds float32 in order, which drifts past about this many terms. GPUs add in trees.
 const LONG_SUM: i64 = 4096;
@@ -65,7 +44,7 @@ impl Array {
         let sum = |x: &Self| {
             if x.dtype() == DType::F32 && terms > LONG_SUM && quirks::SERIAL_SUMS.is_present() {
                 let wide = || apply(&x.cast(DType::F64)?, mlx_sum_axes)?.cast(DType::F32);
-                return counters::as_one_kernel(|| device::beneath(wide));
+                return counters::as_one_kernel(|| stream::on_plain_cpu(wide));
             }
             apply(x, mlx_sum_axes)
         };

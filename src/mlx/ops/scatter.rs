@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
 use crate::mlx::backend::quirks;
-use crate::mlx::{Array, Positions, Reduction};
+use crate::mlx::{Array, IndexTuples, Reduction};
 use crate::sys::mlx::*;
 
 /// See [`quirks::SCATTER_AXIS_LIMIT`].
@@ -30,7 +30,7 @@ impl Array {
     /// MLX writes in place if nothing else holds our bytes by then.
     pub fn scatter(
         &self,
-        positions: &Positions,
+        positions: &IndexTuples,
         updates: &Self,
         reduction: Option<Reduction>,
     ) -> Result<Self> {
@@ -85,7 +85,7 @@ impl Array {
 
     fn scatter_kernel(
         &self,
-        positions: &Positions,
+        positions: &IndexTuples,
         updates: &Self,
         reduction: Option<Reduction>,
     ) -> Result<Self> {
@@ -109,7 +109,7 @@ impl Array {
     /// Scatters only the number of the last update to each position, and then gathers that update.
     fn scatter_by_gathering(
         &self,
-        positions: &Positions,
+        positions: &IndexTuples,
         updates: &Self,
         reduction: Option<Reduction>,
     ) -> Result<Self> {
@@ -117,7 +117,7 @@ impl Array {
         let (rows, mut updates) =
             (self.reshape(&[&[-1], rest].concat())?, updates.reshape(&[&[count], rest].concat())?);
         let per_row = |x: Self| x.reshape(&[vec![-1], vec![1; rest.len()]].concat());
-        let row_at = |index: &Self, of: &Self| Positions::trusted(index.clone(), of.shape()[0]);
+        let row_at = |index: &Self, of: &Self| IndexTuples::trusted(index.clone(), of.shape()[0]);
         let mut targets = positions.listed()?.indices.remove(0);
         if let Some(reduction) = reduction {
             // Sorted by target, each update takes in twice as many of its forerunners with each step.

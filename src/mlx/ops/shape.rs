@@ -6,7 +6,8 @@ use itertools::Itertools;
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
 use crate::mlx::array::layout::inverse;
-use crate::mlx::array::{List, narrow, narrow_all, raw_dtype, raw_shape};
+use crate::mlx::array::list::List;
+use crate::mlx::array::raw::{narrow, narrow_all, raw_dtype, raw_shape};
 use crate::mlx::backend::quirks;
 use crate::mlx::{Array, IntoArray};
 use crate::sys::mlx::*;
@@ -30,7 +31,7 @@ impl Array {
             return Ok(self.clone());
         }
         if self.size() == 0 {
-            return Self::filled(self.dtype(), &target, |_| Ok(()));
+            return Self::empty(self.dtype(), &target);
         }
         if self.is_too_wide_to_transpose() {
             return self.copied()?.reshape(&target);
@@ -118,6 +119,24 @@ impl Array {
 
     /// One span for each axis.
     pub fn slice(&self, spans: &[Span]) -> Result<Self> {
+        let slice = self.slice_for_a_copy(spans)?;
+        // This is the only source of negative strides, so no kernel but a copy ever meets one.
+        let is_reversed = slice.size() > 0 && spans.iter().any(|span| span.step < 0 && span.len > 1);
+        if !quirks::UNSIGNED_STRIDES.needs_detour(is_reversed) {
+            return Ok(slice);
+        }
+        slice.in_stored_order(|view| Ok(kernel!(mlx_contiguous(view.raw(), false))?.drawn_from(view)))
+    }
+
+    fn in_stored_order(&self, f: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        match &self.lineage().transpose_of {
+            Some((source, order)) => f(source)?.transpose(order),
+            None => f(self),
+        }
+    }
+
+    /// Like [`Self::slice`], but always a view. Its strides may be negative, so only a copy may read it.
+    pub(super) fn slice_for_a_copy(&self, spans: &[Span]) -> Result<Self> {
         let fits =
             spans.len() == self.rank() && spans.iter().zip(self.shape()).all(|(span, &dim)| span.fits(dim));
         ensure!(fits, "the slice {spans:?} does not fit {self}");
@@ -131,23 +150,19 @@ impl Array {
         }
         if let Some((source, order)) = &self.lineage().transpose_of {
             return source
-                .slice(&inverse(order).iter().map(|&axis| spans[axis as usize]).collect_vec())?
+                .slice_for_a_copy(&inverse(order).iter().map(|&axis| spans[axis as usize]).collect_vec())?
                 .transpose(order);
         }
         let [start, stop, step] = self.slice_bounds(spans)?;
         let rank = self.rank();
-        let mut slice =
+        let slice =
             view!(mlx_slice(self.raw(), start.as_ptr(), rank, stop.as_ptr(), rank, step.as_ptr(), rank))?;
-        // This is the only source of negative strides, so no kernel but the copy ever meets one.
-        if quirks::UNSIGNED_STRIDES.needs_detour(step.iter().any(|&step| step < 0)) {
-            slice = kernel!(mlx_contiguous(slice.raw(), false))?;
-        }
         Ok(slice.drawn_from(self))
     }
 
     /// Non-empty spans as NumPy's starts, stops and steps.
-    pub(in crate::mlx) fn slice_bounds(&self, spans: &[Span]) -> Result<[crate::mlx::array::Ints; 3]> {
-        let mut bounds: [crate::mlx::array::Ints; 3] = Default::default();
+    pub(in crate::mlx) fn slice_bounds(&self, spans: &[Span]) -> Result<[crate::mlx::array::raw::Ints; 3]> {
+        let mut bounds: [crate::mlx::array::raw::Ints; 3] = Default::default();
         for (span, dim) in spans.iter().zip(self.shape()) {
             let step = if span.len == 1 { 1 } else { span.step };
             let stop = span.start + (span.len - 1) * step + step.signum();
@@ -160,10 +175,18 @@ impl Array {
         Ok(bounds)
     }
 
-    /// A span of one axis.
+    /// A span of one axis. With a step of one, it never costs a whole key-value cache.
     pub fn slice_axis(&self, axis: i64, span: Span) -> Result<Self> {
+        let index = self.axis(axis)?;
+        let is_deferred = self.is_deferred() && span.step == 1;
+        if span == Span::new(0, self.shape()[index]) && !is_deferred {
+            return Ok(self.clone());
+        }
         let mut spans = Span::whole(self.shape());
-        spans[self.axis(axis)?] = span;
+        spans[index] = span;
+        if is_deferred && span.fits(self.shape()[index]) {
+            return self.deferred_slice(&spans);
+        }
         self.slice(&spans)
     }
 
@@ -235,7 +258,7 @@ impl Array {
     /// Any view of the row-major elements, with strides counted in elements.
     pub(in crate::mlx) fn strided(&self, dims: &[i64], strides: &[i64]) -> Result<Self> {
         if dims.contains(&0) {
-            return Self::filled(self.dtype(), dims, |_| Ok(()));
+            return Self::empty(self.dtype(), dims);
         }
         let reach: i128 =
             dims.iter().zip(strides).map(|(&dim, &stride)| i128::from(dim - 1) * i128::from(stride)).sum();

@@ -23,7 +23,8 @@ impl Array {
         let len = self.shape()[axis];
         if Self::needs_batches(self.size() / len as usize) {
             let last = self.move_axis(axis as i64, -1)?;
-            let order = Self::in_batches([&last.reshape(&[-1, len])?], |[rows]| rows.argsort(1))?;
+            let rows = last.reshape(&[-1, len])?;
+            let order = Self::in_batches(rows.dim(0)?, |span| rows.slice_axis(0, span)?.argsort(1))?;
             return order.reshape(last.shape())?.move_axis(-1, axis as i64);
         }
         // Metal steps from row to row by one stride, which mixes up those of a transpose or a broadcast.

@@ -1,10 +1,11 @@
 //! Counts the work handed to MLX, which predicts GPU time where none can be measured.
 
-use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use super::state;
+use super::work::Allocations;
 use crate::mlx::backend::quirks;
 
 /// A running total for the whole process.
@@ -35,19 +36,6 @@ pub static COUNTERS: &[(&CStr, &Counter)] = &[
     (c"retraces", &RETRACES),
 ];
 
-/// What the kernels built since [`take_built`] will allocate.
-#[derive(Clone, Copy, Default)]
-pub struct Built {
-    pub total_bytes: u64,
-    pub largest_bytes: u64,
-}
-
-thread_local! {
-    static PAUSED: Cell<bool> = const { Cell::new(false) };
-    static BUILT: Cell<Built> = Cell::default();
-    static EVALUATING: Cell<Duration> = Cell::default();
-}
-
 impl Counter {
     const fn new() -> Self {
         Self(AtomicU64::new(0))
@@ -58,81 +46,70 @@ impl Counter {
     }
 
     pub(in crate::mlx) fn add(&self, amount: usize) {
-        if !PAUSED.get() {
+        if !state::with(|state| state.is_uncounted) {
             self.0.fetch_add(amount as u64, Ordering::Relaxed);
         }
     }
 }
 
+/// Counts MLX calls that launch a kernel.
+pub(in crate::mlx) fn launches(kernels: u64) {
+    state::with(|state| {
+        if !state.is_uncounted {
+            state.work.kernels += kernels;
+            KERNELS.0.fetch_add(kernels, Ordering::Relaxed);
+        }
+    });
+}
+
 /// Records memory that a kernel will allocate, for its result or for its own use.
 pub(in crate::mlx) fn allocates(bytes: usize) {
-    let (built, bytes) = (BUILT.get(), bytes as u64);
-    let total_bytes = built.total_bytes.saturating_add(bytes);
-    BUILT.set(Built { total_bytes, largest_bytes: built.largest_bytes.max(bytes) });
-}
-
-pub fn built() -> Built {
-    BUILT.get()
-}
-
-pub fn take_built() -> Built {
-    BUILT.take()
+    state::with(|state| {
+        let allocations = &mut state.work.allocations;
+        allocations.total_bytes = allocations.total_bytes.saturating_add(bytes as u64);
+        allocations.largest_bytes = allocations.largest_bytes.max(bytes as u64);
+    });
 }
 
 /// Runs `work` without moving the counters. Its memory is still recorded.
 pub fn uncounted<R>(work: impl FnOnce() -> R) -> R {
-    struct Resume(bool);
-    impl Drop for Resume {
-        fn drop(&mut self) {
-            PAUSED.set(self.0);
-        }
-    }
-    let _resume = Resume(PAUSED.replace(true));
-    work()
+    state::replacing(|state| &mut state.is_uncounted, true, work).0
 }
 
 /// Counts all that `work` builds as the one kernel that a GPU would launch for it.
 pub(in crate::mlx) fn as_one_kernel<R>(work: impl FnOnce() -> R) -> R {
-    KERNELS.add(1);
+    launches(1);
     uncounted(work)
 }
 
-/// Runs `work` without recording its memory: its results reuse a buffer, or are never evaluated.
+/// Runs `work` without recording its memory, because its results reuse a buffer or are never evaluated.
 pub(in crate::mlx) fn unallocated<R>(work: impl FnOnce() -> R) -> R {
-    let before = BUILT.get();
-    let result = work();
-    BUILT.set(before);
+    state::replacing(|state| &mut state.work.allocations, Allocations::default(), work).0
+}
+
+/// Adds the time that `work` takes to [`BUILD_NANOSECONDS`], less what it spends waiting.
+pub fn building<R>(work: impl FnOnce() -> R) -> R {
+    let start = Instant::now();
+    let (result, waited) = state::replacing(|state| &mut state.waited, Duration::ZERO, work);
+    BUILD_NANOSECONDS.add(start.elapsed().saturating_sub(waited).as_nanos() as usize);
     result
 }
 
-/// Adds its lifetime to [`BUILD_NANOSECONDS`], less the evaluations within it.
-pub struct BuildClock(Instant);
-
-impl BuildClock {
-    pub fn start() -> Self {
-        EVALUATING.take();
-        Self(Instant::now())
-    }
-}
-
-impl Drop for BuildClock {
-    fn drop(&mut self) {
-        BUILD_NANOSECONDS.add(self.0.elapsed().saturating_sub(EVALUATING.take()).as_nanos() as usize);
-    }
-}
-
-/// Stops the [`BuildClock`] for `work`, during which other runs may use theirs.
-pub(in crate::mlx) fn evaluating<R>(work: impl FnOnce() -> R) -> R {
-    let (start, before) = (Instant::now(), EVALUATING.get());
+/// Leaves the time that `work` takes out of [`building`]. Calls to this must not nest.
+pub(in crate::mlx) fn waiting<R>(work: impl FnOnce() -> R) -> R {
+    let start = Instant::now();
     let result = work();
-    EVALUATING.set(before + start.elapsed());
+    state::with(|state| state.waited += start.elapsed());
     result
 }
 
 /// Runs `call`, which builds one node on a GPU and a whole formula on the CPU.
 pub(in crate::mlx) fn expanding<R>(call: impl FnOnce() -> R) -> R {
-    let start = quirks::SPELLED_OUT_CALLS.is_present().then(Instant::now);
+    if !quirks::SPELLED_OUT_CALLS.is_present() {
+        return call();
+    }
+    let start = Instant::now();
     let result = call();
-    EXPANSION_NANOSECONDS.add(start.map_or(0, |start| start.elapsed().as_nanos() as usize));
+    EXPANSION_NANOSECONDS.add(start.elapsed().as_nanos() as usize);
     result
 }

@@ -1,43 +1,29 @@
 //! Running the graph that has been built.
 
-use std::cell::Cell;
-
 use anyhow::{Result, ensure};
 
+use super::{counters, events, memory, state};
 use crate::ir::DType;
 use crate::mlx::Array;
-use crate::mlx::array::List;
-use crate::mlx::backend::device;
-use crate::mlx::backend::imitation;
-use crate::mlx::compile::graph;
-use crate::mlx::runtime::counters;
-use crate::mlx::runtime::memory;
+use crate::mlx::array::list::List;
+use crate::mlx::backend::{imitation, stream};
 use crate::sys::mlx::*;
-use crate::trace;
-
-thread_local! {
-    static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
-    /// Whether the device has been given work since it last confirmed that nothing had failed.
-    static UNCONFIRMED: Cell<bool> = const { Cell::new(false) };
-}
-
-/// False inside [`without_evaluating`].
-pub(in crate::mlx) fn is_allowed() -> bool {
-    !FORBIDDEN.get()
-}
 
 fn begin(arrays: &[&Array]) -> Result<List> {
-    graph::note(|effects| effects.unrepeatable = true);
-    ensure!(is_allowed(), "the value depends on data");
+    state::with(|state| {
+        state.work.effects.is_unrepeatable = true;
+        ensure!(!state.forbids_evaluation, "the value depends on data");
+        state.is_unconfirmed = true;
+        Ok(())
+    })?;
     counters::EVALUATIONS.add(1);
-    UNCONFIRMED.set(true);
     imitation::note_evaluation();
     List::new(arrays.iter().copied())
 }
 
 fn timed(name: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
-    let _span = trace::span(name);
-    let outcome = counters::evaluating(work);
+    let _span = events::span(name);
+    let outcome = counters::waiting(work);
     match outcome {
         Ok(()) => memory::trace_counters(),
         Err(_) => abandon(),
@@ -80,10 +66,10 @@ impl Ticket {
 /// Waiting for an array is not enough. A GPU signals that it is ready before MLX's completion handlers
 /// have recorded that an earlier command buffer failed.
 pub fn synchronize() -> Result<()> {
-    if !UNCONFIRMED.replace(false) {
+    if !state::with(|state| std::mem::take(&mut state.is_unconfirmed)) {
         return Ok(());
     }
-    let outcome = call!(mlx_synchronize(device::stream()?));
+    let outcome = call!(mlx_synchronize(stream::current()?));
     imitation::late_failure().and(outcome)
 }
 
@@ -96,12 +82,5 @@ pub(in crate::mlx) fn abandon() {
 
 /// Runs `work` for the shapes that it builds: any evaluation in it fails, and nothing is counted.
 pub fn without_evaluating<R>(work: impl FnOnce() -> R) -> R {
-    struct Allow(bool);
-    impl Drop for Allow {
-        fn drop(&mut self) {
-            FORBIDDEN.set(self.0);
-        }
-    }
-    let _allow = Allow(FORBIDDEN.replace(true));
-    counters::uncounted(work)
+    state::replacing(|state| &mut state.forbids_evaluation, true, || counters::uncounted(work)).0
 }

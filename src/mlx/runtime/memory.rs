@@ -4,8 +4,8 @@ use std::fmt;
 
 use anyhow::Result;
 
+use super::events;
 use crate::sys::mlx::*;
-use crate::trace;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
@@ -58,7 +58,7 @@ pub fn cache_bytes() -> Result<usize> {
 
 /// Adds a point to the trace's memory graph, if there is a trace.
 pub fn trace_counters() {
-    trace::counter(
+    events::counter(
         "memory",
         || serde_json::json!({ "active_bytes": active_bytes().ok(), "cache_bytes": cache_bytes().ok() }),
     );

@@ -14,9 +14,8 @@ use std::{process, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::mlx::Device;
-use crate::mlx::backend::device;
-use crate::mlx::backend::startup;
+use crate::mlx::backend::device::{Backend, Device, library_backend};
+use crate::mlx::backend::{startup, stream};
 use crate::mlx::runtime::error;
 use crate::mlx::runtime::scheduler::{self, EXITING, Job, UNFINISHED};
 
@@ -39,13 +38,16 @@ const EXIT_GRACE: Duration = Duration::from_secs(3);
 fn start() -> std::io::Result<Owner> {
     keep_library_loaded();
     let (jobs, queue) = channel::<Job>();
+    let (has_started, started) = channel();
     thread::Builder::new().name("ort-mlx".into()).spawn(move || {
         IS_OWNER.set(true);
         error::install_handler();
         startup::start();
         stop_first_at_exit();
+        let _ = has_started.send(());
         scheduler::serve(queue);
     })?;
+    started.recv().map_err(std::io::Error::other)?;
     Ok(Owner { jobs, process: process::id() })
 }
 
@@ -91,6 +93,19 @@ pub fn ensure_usable() -> Result<()> {
     owner().map(drop)
 }
 
+/// The back end that this MLX library was built for. The first call starts MLX.
+pub fn backend() -> Result<Backend> {
+    ensure_usable()?;
+    Ok(library_backend())
+}
+
+/// Fails with the cause if MLX could not start. A GPU build then cannot even use the CPU, because all
+/// of its memory comes from the GPU's allocator.
+pub fn ensure_started() -> Result<()> {
+    ensure_usable()?;
+    startup::outcome()
+}
+
 fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
     if IS_OWNER.get() {
         return Ok(work());
@@ -122,7 +137,7 @@ fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
 
 /// Runs `work` on MLX's thread, building for `device`, and waits for it.
 pub fn on_owner<R: Send>(device: Device, work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
-    submit(|| device::with(device, work))?
+    submit(|| stream::on_device(device, work))?
 }
 
 /// A value that holds arrays. Any thread may keep it, but only MLX's thread touches or drops it.

@@ -1,6 +1,6 @@
 //! `Attend`, which stands for attention as exports spell it out. Its version is the Softmax's.
 
-use crate::mlx::{Mask, fused};
+use crate::mlx::{LOWEST_MASK, Mask, fused};
 use crate::ops::nn::activation::SoftmaxAxes;
 use crate::ops::prelude::*;
 use crate::ops::tensor::reshape::copy_zeros;
@@ -28,15 +28,6 @@ pub enum AttendInput {
     /// The targets that the scores are reshaped to before and after the mask is added.
     Grouped,
     Ungrouped,
-}
-
-/// Masks at or below this are halved; see [`finite_mask`].
-const LOWEST_MASK: f32 = -2e38;
-
-/// Exports mask with the lowest float. Metal's attention kernel multiplies the mask by log2(e), which
-/// would overflow that to -inf and turn a fully masked row into NaN, so such values are halved.
-pub fn finite_mask(mask: &Array) -> Result<Array> {
-    fused([mask], |mask| mask[0].keep_where(&mask[0].greater(LOWEST_MASK)?, mask[0].mul(0.5)?))
 }
 
 #[derive(Clone, Copy)]
@@ -92,7 +83,7 @@ impl Heads {
     }
 }
 
-struct Attention {
+struct ExportedAttention {
     queries: Operand<Array>,
     keys: Heads,
     values: Heads,
@@ -118,7 +109,7 @@ pub fn attend(node: &mut Binder) -> Bound {
     let scales = [scale(QueryScale)?, scale(KeyScale)?, scale(ScoreScale)?];
     let regrouping = node.optional_ints(Grouped as usize)?.zip(node.optional_ints(Ungrouped as usize)?);
     let fill = node.attr_or("fill", 0.0)?;
-    let attention = Attention {
+    let attention = ExportedAttention {
         queries: node.tensor(Queries as usize, FLOAT)?,
         keys: Heads::bind(node, Keys, ExpandedKeys)?,
         values: Heads::bind(node, Values, ExpandedValues)?,
@@ -138,7 +129,7 @@ fn without_nan(x: &Array) -> Result<Array> {
     fused([x], |x| x[0].keep_where(&x[0].equal(&x[0])?, 0))
 }
 
-impl Attention {
+impl ExportedAttention {
     fn transposed_keys(&self, frame: &Frame) -> Result<Array> {
         let keys = self.keys.repeated(frame)?;
         if self.keys.expanded_and_repeated.is_some() { keys.matrix_transpose() } else { Ok(keys) }

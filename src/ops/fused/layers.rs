@@ -1,7 +1,7 @@
 //! The operators that rewrites emit. A rewrite sees no shapes, so each of these takes MLX's fused
 //! call where the shapes allow, and otherwise computes the formula that it replaced.
 
-use super::attention::{attend, finite_mask};
+use super::attention::attend;
 use crate::mlx::formula;
 use crate::ops::common::unary;
 use crate::ops::nn::norm::layer_norm;
@@ -15,7 +15,7 @@ pub const OPERATORS: &[Operator] = &[
     op("Attend", 1.., attend).domain(DOMAIN),
     op("GatedSilu", 1.., gated_silu).domain(DOMAIN),
     op("RotateHalf", 1.., rotate_half).domain(DOMAIN),
-    op("FiniteMask", 1.., |node| unary(node, FLOAT, finite_mask)).domain(DOMAIN),
+    op("FiniteMask", 1.., |node| unary(node, FLOAT, Array::finite_mask)).domain(DOMAIN),
 ];
 
 fn normalize(node: &mut Binder) -> Bound {

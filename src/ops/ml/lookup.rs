@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::preprocess::ML;
-use crate::mlx::Positions;
+use crate::mlx::IndexTuples;
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -160,7 +160,7 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
         }
         let (found, zeros) =
             (Array::concat(&found.iter().collect_vec(), 1)?, Array::full(&[rows, width + 1], DType::F32, 0)?);
-        let hits = Positions::along(&columns.get(frame, &found)?, zeros.shape(), 1)?;
+        let hits = IndexTuples::along(&columns.get(frame, &found)?, zeros.shape(), 1)?;
         let totals = zeros.scatter(&hits, &weights.get(frame, &found)?, counts.then_some(Reduction::Sum))?;
         let dims = if x.rank() == 2 { vec![rows, width] } else { vec![width] };
         totals.slice_axis(1, Span::new(0, width))?.reshape(&dims)

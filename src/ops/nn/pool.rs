@@ -1,7 +1,7 @@
 //! Pooling.
 
 use super::window::{Geometry, channels_first, channels_last, spatial_axes};
-use crate::mlx::{Positions, Window};
+use crate::mlx::{IndexTuples, Window};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -169,7 +169,7 @@ fn max_unpool(node: &mut Binder) -> Bound {
         ensure!(dims.len() == x.rank(), "output_shape {dims:?} does not have the rank of {x}");
         let flat = [shape::element_count(dims)? as i64];
         let positions =
-            Positions::along(&indices.within(0..=flat[0] - 1, "index")?.reshape(&[-1])?, &flat, 0)?;
+            IndexTuples::along(&indices.within(0..=flat[0] - 1, "index")?.reshape(&[-1])?, &flat, 0)?;
         Array::full(&flat, x.dtype(), 0)?.scatter(&positions, &x.reshape(&[-1])?, None)?.reshape(dims)
     })
 }

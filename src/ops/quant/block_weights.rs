@@ -3,7 +3,7 @@
 //! The codes stay as ONNX Runtime stores them. MLX has groups of 32, 64 and 128 columns, so a larger
 //! block repeats its scale, and blocks of 16 take two products, each over half of every group.
 
-use crate::mlx::Quantized;
+use crate::mlx::QuantizedMatrix;
 use crate::ops::prelude::*;
 
 const LEAST_GROUP: i64 = 32;
@@ -57,7 +57,7 @@ pub fn pad_to_multiple(x: &Array, unit: i64) -> Result<Array> {
 
 /// One value for each block as one for each of MLX's groups, or for each half, on a new first axis.
 fn by_group(values: &Array, size: i64) -> Result<Array> {
-    let unit = Quantized::group_size(size, values.dtype());
+    let unit = QuantizedMatrix::group_size(size, values.dtype());
     let repeated =
         values.unsqueeze(-1)?.broadcast_to(&[values.shape(), &[size / unit]].concat())?.flatten_from(-2)?;
     if unit >= LEAST_GROUP {
@@ -105,9 +105,9 @@ impl BlockWeights {
         &self,
         frame: &Frame,
         x: &Array,
-        product: impl Fn(&Quantized, &Array) -> Result<Array>,
+        product: impl Fn(&QuantizedMatrix, &Array) -> Result<Array>,
     ) -> Result<Array> {
-        let whole = Quantized {
+        let whole = QuantizedMatrix {
             words: &frame[self.words],
             scales: &frame[self.scales],
             biases: &frame[self.biases],
@@ -122,9 +122,9 @@ impl BlockWeights {
             let ours =
                 Tensor::vector(DType::Bool, (0..LEAST_GROUP).map(|column| column * 2 / LEAST_GROUP == index));
             let groups = x.reshape(&[-1, LEAST_GROUP])?.keep_where(&Array::from_tensor(&ours)?, 0)?;
-            let pick = |both: &Array| both.part(0, index, 1)?.reshape(&both.shape()[1..]);
+            let pick = |both: &Array| both.slice_axis(0, Span::new(index, 1))?.reshape(&both.shape()[1..]);
             product(
-                &Quantized { scales: &pick(whole.scales)?, biases: &pick(whole.biases)?, ..whole },
+                &QuantizedMatrix { scales: &pick(whole.scales)?, biases: &pick(whole.biases)?, ..whole },
                 &groups.reshape(x.shape())?,
             )
         };

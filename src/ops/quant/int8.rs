@@ -18,12 +18,12 @@ const BYTE: Types = |dtype| matches!(dtype, DType::U8 | DType::I8);
 
 /// An 8-bit operand and its zero point.
 #[derive(Clone, Copy)]
-struct Quantized {
+struct QuantizedOperand {
     values: Operand<Array>,
     zero: Option<Operand<Array>>,
 }
 
-impl Quantized {
+impl QuantizedOperand {
     fn new(node: &mut Binder, values: usize, zero: usize) -> Result<Self> {
         Ok(Self { values: node.tensor(values, BYTE)?, zero: node.optional_tensor(zero, BYTE)? })
     }
@@ -51,7 +51,7 @@ fn fitted(parameter: &Array, sums: &Array) -> Result<Array> {
 }
 
 fn matmul_integer(node: &mut Binder) -> Bound {
-    let (a, b) = (Quantized::new(node, 0, 2)?, Quantized::new(node, 1, 3)?);
+    let (a, b) = (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 1, 3)?);
     node.computes(move |frame| a.rows(frame)?.matmul(&b.columns(frame)?))
 }
 
@@ -69,15 +69,16 @@ fn requantizer(node: &mut Binder) -> Result<impl Fn(&Frame, &Array) -> Result<Ar
 }
 
 fn qlinear_matmul(node: &mut Binder) -> Bound {
-    let (a, b, finish) = (Quantized::new(node, 0, 2)?, Quantized::new(node, 3, 5)?, requantizer(node)?);
+    let (a, b, finish) =
+        (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 3, 5)?, requantizer(node)?);
     node.computes(move |frame| finish(frame, &a.rows(frame)?.matmul(&b.columns(frame)?)?))
 }
 
 /// Binds a convolution whose int32 sums are channels-last.
 fn convolver(
     node: &mut Binder,
-    x: Quantized,
-    weights: Quantized,
+    x: QuantizedOperand,
+    weights: QuantizedOperand,
 ) -> Result<impl Fn(&Frame) -> Result<Array> + use<>> {
     let kernels = node.prepared(weights.values, "channels last", channels_last);
     let (geometry, groups) = (Geometry::new(node)?, node.attr_or("group", 1)?);
@@ -91,13 +92,13 @@ fn convolver(
 }
 
 fn conv_integer(node: &mut Binder) -> Bound {
-    let (x, weights) = (Quantized::new(node, 0, 2)?, Quantized::new(node, 1, 3)?);
+    let (x, weights) = (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 1, 3)?);
     let convolve = convolver(node, x, weights)?;
     node.computes(move |frame| channels_first(&convolve(frame)?))
 }
 
 fn qlinear_conv(node: &mut Binder) -> Bound {
-    let (x, weights) = (Quantized::new(node, 0, 2)?, Quantized::new(node, 3, 5)?);
+    let (x, weights) = (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 3, 5)?);
     let (convolve, finish) = (convolver(node, x, weights)?, requantizer(node)?);
     let bias = node.optional_tensor(8, |dtype| dtype == DType::I32)?;
     node.computes(move |frame| {
@@ -117,7 +118,7 @@ fn to_float(sums: &Array, [a_scale, b_scale]: [&Array; 2], bias: Option<&Array>)
 }
 
 fn dynamic_quantize_matmul(node: &mut Binder) -> Bound {
-    let (a, b) = (node.tensor(0, FLOAT)?, Quantized::new(node, 1, 3)?);
+    let (a, b) = (node.tensor(0, FLOAT)?, QuantizedOperand::new(node, 1, 3)?);
     let (b_scale, bias) = (node.tensor(2, FLOAT)?, node.optional_tensor(4, FLOAT)?);
     node.computes(move |frame| {
         let [values, a_scale, zero] = quantize_dynamically(&frame[a])?;
@@ -127,7 +128,7 @@ fn dynamic_quantize_matmul(node: &mut Binder) -> Bound {
 }
 
 fn matmul_integer_to_float(node: &mut Binder) -> Bound {
-    let (a, b) = (Quantized::new(node, 0, 4)?, Quantized::new(node, 1, 5)?);
+    let (a, b) = (QuantizedOperand::new(node, 0, 4)?, QuantizedOperand::new(node, 1, 5)?);
     let (a_scale, b_scale) = (node.tensor(2, FLOAT)?, node.tensor(3, FLOAT)?);
     let bias = node.optional_tensor(6, FLOAT)?;
     node.computes(move |frame| {

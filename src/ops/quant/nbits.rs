@@ -1,7 +1,7 @@
 //! Products with, and lookups in, weights that are quantized in blocks.
 
 use super::block_weights::{BlockWeights, Blocks, check_bits, check_block_size, pad_to_multiple};
-use crate::mlx::fused;
+use crate::mlx::{Indices, fused};
 use crate::ops::REWRITTEN;
 use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
 use crate::ops::prelude::*;
@@ -97,12 +97,13 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
         // Each column names its own block, so the weights are expanded for the length of the product.
         let block_of = node.tensor(4, INDEX)?;
         let block_of = node.prepared(block_of, format!("{columns} of {blocks} blocks"), move |x| {
-            x.reshape(&[-1])?.part(0, 0, columns)?.within(0..=blocks - 1, "index in g_idx")
+            x.reshape(&[-1])?.slice_axis(0, Span::new(0, columns))?.within(0..=blocks - 1, "index in g_idx")
         });
         return linear(node, [rows, columns], 5, move |frame, x| {
             unless_omitted(frame, x, &|| {
-                let by_column =
-                    |by_block: &Array| by_block.matrix_transpose()?.take_unchecked(&frame[block_of]);
+                // They were checked when they were prepared, which for a constant is at load.
+                let block_of = Indices::clamped(&frame[block_of], blocks)?;
+                let by_column = |by_block: &Array| by_block.matrix_transpose()?.take_rows(&block_of);
                 let zero_points = frame
                     .get(zero_points)
                     .map_or_else(|| Array::scalar(DType::U8, 1 << (bits - 1)), by_column)?;
@@ -211,15 +212,11 @@ fn gather_block_quantized(node: &mut Binder) -> Bound {
         }
 
         // An index out of range gives zeros.
-        let (flat, count) = (indices.reshape(&[-1])?, Array::scalar(indices.dtype(), dims[axis])?);
-        let is_valid = fused([&flat, &count], |x| x[0].less(&x[1])?.and(x[0].greater_equal(x[1].neg()?)?))?;
-        let picks = fused([&flat, &count, &is_valid], |x| {
-            x[0].add(&x[1])?.keep_where(&x[0].less(0)?, &x[0])?.keep_where(&x[2], 0)
-        })?;
-        let take = |x: &Array, picks: &Array| {
-            x.move_axis(axis as i64, 0)?.take_unchecked(picks)?.move_axis(0, axis as i64)
+        let (picks, is_valid) = Indices::wrapped_or_zero(&indices.reshape(&[-1])?, dims[axis])?;
+        let take = |x: &Array, picks: &Indices| {
+            x.move_axis(axis as i64, 0)?.take_rows(picks)?.move_axis(0, axis as i64)
         };
-        let block_picks = if axis == block_index { picks.div(size)? } else { picks.clone() };
+        let block_picks = if axis == block_index { picks.blocks(size)? } else { picks.clone() };
         let spread = |by_block: Array| {
             if axis == block_index {
                 return Ok(by_block);
@@ -228,7 +225,7 @@ fn gather_block_quantized(node: &mut Binder) -> Bound {
             wide.insert(block_index + 1, size.min(dims[block_index]));
             let repeated = by_block.unsqueeze(at + 1)?.broadcast_to(&wide)?;
             wide[block_index] *= wide.remove(block_index + 1);
-            repeated.reshape(&wide)?.part(at, 0, dims[block_index])
+            repeated.reshape(&wide)?.slice_axis(at, Span::new(0, dims[block_index]))
         };
 
         let mut codes = take(data, &picks)?;

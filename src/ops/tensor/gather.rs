@@ -1,6 +1,6 @@
 //! Reading elements by index.
 
-use crate::mlx::Positions;
+use crate::mlx::IndexTuples;
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -43,6 +43,6 @@ fn gather_nd(node: &mut Binder) -> Bound {
     let (data, tuples) = (node.tensor(0, ANY)?, node.tensor(1, INDEX)?);
     let batch = usize::try_from(node.attr_or("batch_dims", 0i64)?).context("batch_dims is negative")?;
     node.computes(move |frame| {
-        frame[data].gather(&Positions::of_tuples(&frame[tuples], frame[data].shape(), batch)?)
+        frame[data].gather(&IndexTuples::of_tuples(&frame[tuples], frame[data].shape(), batch)?)
     })
 }

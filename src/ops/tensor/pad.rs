@@ -39,11 +39,7 @@ fn crop(x: &Array, widths: &[(i64, i64)]) -> Result<(Array, Vec<(i64, i64)>)> {
 fn extend(x: Array, axis: usize, (before, after): (i64, i64), fold: Fold) -> Result<Array> {
     let dim = x.shape()[axis];
     ensure!(dim > 0 || before + after == 0, "axis {axis} is empty, so only a constant can pad it");
-    x.along_stored_axis(axis, |x, axis| {
-        let head = x.pick(axis, before, |at| fold(at - before, dim))?;
-        let tail = x.pick(axis, after, |at| fold(at + dim, dim))?;
-        Array::concat(&[&head, x, &tail], axis as i64)
-    })
+    x.extend_axis(axis, (before, after), |at| fold(at, dim))
 }
 
 fn pad(node: &mut Binder) -> Bound {

@@ -1,6 +1,6 @@
 //! Writing elements by index.
 
-use crate::mlx::Positions;
+use crate::mlx::IndexTuples;
 use crate::ops::prelude::*;
 
 const REPEATS: &str = "Without a reduction, a GPU keeps any one of the updates to a repeated index";
@@ -8,7 +8,7 @@ const REPEATS: &str = "Without a reduction, a GPU keeps any one of the updates t
 pub const OPERATORS: &[Operator] = &[
     op("Scatter", 9.., scatter_elements).limits(REPEATS),
     op("ScatterElements", 11.., scatter_elements).limits(REPEATS),
-    op("ScatterND", 11.., |node| scatter(node, |tuples, dims| Positions::of_tuples(tuples, dims, 0)))
+    op("ScatterND", 11.., |node| scatter(node, |tuples, dims| IndexTuples::of_tuples(tuples, dims, 0)))
         .limits(REPEATS),
 ];
 
@@ -22,10 +22,10 @@ const REDUCTIONS: &[(&str, Option<Reduction>)] = &[
 
 fn scatter_elements(node: &mut Binder) -> Bound {
     let axis = node.attr_or("axis", 0)?;
-    scatter(node, move |indices, dims| Positions::along(indices, dims, axis))
+    scatter(node, move |indices, dims| IndexTuples::along(indices, dims, axis))
 }
 
-fn scatter(node: &mut Binder, locate: impl Fn(&Array, &[i64]) -> Result<Positions> + 'static) -> Bound {
+fn scatter(node: &mut Binder, locate: impl Fn(&Array, &[i64]) -> Result<IndexTuples> + 'static) -> Bound {
     let reduction = node.choice("reduction", REDUCTIONS)?;
     let types = if reduction.is_some() { NATIVE } else { ANY };
     let (data, indices, updates) = (node.tensor(0, types)?, node.tensor(1, INDEX)?, node.tensor(2, types)?);

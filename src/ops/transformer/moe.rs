@@ -1,9 +1,8 @@
 //! Mixtures of experts, on MLX's gathered products: each token meets only the experts that it picks.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
-use crate::mlx::fused;
+use crate::mlx::{Indices, fused};
 use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
+use crate::ops::nn::activation::tanh_gelu;
 use crate::ops::prelude::*;
 use crate::ops::quant::block_weights::{BlockWeights, Blocks, check_bits, check_block_size};
 
@@ -32,7 +31,7 @@ struct Layer {
 
 /// Each token's experts.
 struct Picks {
-    indices: Array,
+    indices: Indices,
     experts: i64,
     are_sorted: bool,
 }
@@ -61,12 +60,12 @@ impl Layer {
                 weights.apply(frame, x, |weights, x| weights.apply_gathered(x, indices, *are_sorted))
             }
         }?;
-        y.affine(None, bias.map(|bias| bias.unsqueeze(1)?.take_unchecked(indices)).transpose()?.as_ref())
+        y.affine(None, bias.map(|bias| bias.unsqueeze(1)?.take_rows(indices)).transpose()?.as_ref())
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Activation {
+enum ExpertActivation {
     Relu,
     SquaredRelu,
     Gelu,
@@ -79,7 +78,7 @@ enum Activation {
 /// What happens between an expert's layers.
 #[derive(Clone, Copy)]
 struct Gating {
-    activation: Activation,
+    activation: ExpertActivation,
     /// 1 if the first layer's outputs alternate between gate and value, 2 if the gates come first.
     fusion: i64,
     /// SwiGLU's alpha, beta and limit.
@@ -87,17 +86,9 @@ struct Gating {
     limits_after: bool,
 }
 
-fn tanh_gelu(x: &Array) -> Result<Array> {
-    fused([x], |x| {
-        let wide = x[0].widen()?;
-        let inner = wide.square()?.mul(0.044715)?.add(1)?.mul(&wide)?.mul(FRAC_2_SQRT_PI * FRAC_1_SQRT_2)?;
-        inner.tanh()?.add(1)?.mul(0.5)?.mul(&wide)?.cast(x[0].dtype())
-    })
-}
-
 impl Gating {
     fn bind(node: &mut Binder) -> Result<Self> {
-        use Activation::*;
+        use ExpertActivation::*;
         let names = [
             ("relu", Relu),
             ("relu2", SquaredRelu),
@@ -122,7 +113,7 @@ impl Gating {
     /// `third` is the third layer's output, if there is one.
     fn apply(&self, first: Array, third: Option<Array>) -> Result<Array> {
         let (gate, value) = match third {
-            None if matches!(self.activation, Activation::GeGlu | Activation::SwiGlu) => {
+            None if matches!(self.activation, ExpertActivation::GeGlu | ExpertActivation::SwiGlu) => {
                 ensure!(
                     first.dim(-1)? % 2 == 0,
                     "the first layer's {first} does not split into gates and values"
@@ -135,12 +126,12 @@ impl Gating {
             third => (first, third),
         };
         let activated = match self.activation {
-            Activation::Relu => gate.maximum(0),
-            Activation::SquaredRelu => fused([&gate], |x| x[0].maximum(0)?.square()),
-            Activation::Gelu | Activation::GeGlu => tanh_gelu(&gate),
-            Activation::Silu => fused([&gate], |x| x[0].sigmoid()?.mul(&x[0])),
-            Activation::Identity => Ok(gate),
-            Activation::SwiGlu => {
+            ExpertActivation::Relu => gate.maximum(0),
+            ExpertActivation::SquaredRelu => fused([&gate], |x| x[0].maximum(0)?.square()),
+            ExpertActivation::Gelu | ExpertActivation::GeGlu => tanh_gelu(&gate),
+            ExpertActivation::Silu => fused([&gate], |x| x[0].sigmoid()?.mul(&x[0])),
+            ExpertActivation::Identity => Ok(gate),
+            ExpertActivation::SwiGlu => {
                 let [alpha, beta, limit] = self.parameters;
                 let (before, after) =
                     if self.limits_after { (f32::INFINITY, limit) } else { (limit, f32::INFINITY) };
@@ -198,31 +189,30 @@ fn mixture(
             return Ok(x.clone());
         }
         let logits = logits.reshape(&[tokens, experts])?.widen()?;
-        let indices = logits.argsort(1)?.part(1, experts - count, count)?.bitcast(DType::U32)?;
+        let indices = Indices::sorting(&logits, 1)?.slice_axis(1, Span::new(experts - count, count))?;
         let shares = match frame.get(shares) {
             Some(given) => {
-                let picked = given.reshape(&[tokens, experts])?.widen()?.take_along_unchecked(&indices)?;
+                let picked = given.reshape(&[tokens, experts])?.widen()?.take_along_last(&indices)?;
                 if normalizes { picked.div(picked.reduce(Reduction::Sum, &[1], true)?)? } else { picked }
             }
-            None if normalizes || always_normalizes => logits.take_along_unchecked(&indices)?.softmax(1)?,
-            None => logits.softmax(1)?.take_along_unchecked(&indices)?,
+            None if normalizes || always_normalizes => logits.take_along_last(&indices)?.softmax(1)?,
+            None => logits.softmax(1)?.take_along_last(&indices)?,
         };
 
         let (mut rows, mut picks) =
             (x.reshape(&[tokens, 1, 1, width])?, Picks { indices, experts, are_sorted: false });
         let mut undo = None;
-        if picks.indices.size() >= LEAST_SORTED_PICKS {
+        if picks.indices.array().size() >= LEAST_SORTED_PICKS {
             let flat = picks.indices.reshape(&[-1])?;
-            let order = flat.argsort(0)?;
-            rows = x.reshape(&[tokens, 1, width])?.take_unchecked(&order.div(count)?)?;
-            picks = Picks { indices: flat.take_unchecked(&order)?, experts, are_sorted: true };
-            undo = Some(order.argsort(0)?);
+            let order = Indices::sorting(flat.array(), 0)?;
+            rows = x.reshape(&[tokens, 1, width])?.take_rows(&order.blocks(count)?)?;
+            picks = Picks { indices: flat.take(&order)?, experts, are_sorted: true };
+            undo = Some(Indices::sorting(order.array(), 0)?);
         }
         let third = third.map(|third| third.apply(frame, &rows, &picks)).transpose()?;
         let y = second.apply(frame, &gating.apply(first.apply(frame, &rows, &picks)?, third)?, &picks)?;
         ensure!(y.dim(-1)? == width, "the experts' outputs are not as wide as {x}");
-        let y =
-            undo.map_or(Ok(y.clone()), |undo| y.take_unchecked(&undo))?.reshape(&[tokens, count, width])?;
+        let y = undo.map_or(Ok(y.clone()), |undo| y.take_rows(&undo))?.reshape(&[tokens, count, width])?;
         y.mul(shares.unsqueeze(2)?)?.reduce(Reduction::Sum, &[1], false)?.reshape(x.shape())
     })
 }

@@ -9,7 +9,7 @@ use crate::ir::{DType, Shape};
 use crate::mlx::{Array, Memory, Patch};
 
 /// One output, on its way.
-pub(in crate::run) struct Delivery<'a> {
+pub struct Delivery<'a> {
     contents: Contents,
     target: Memory<'a>,
 }
@@ -20,7 +20,7 @@ enum Contents {
     Patches(Shape, Vec<Patch>),
 }
 
-pub(in crate::run) fn overlap(a: Memory, b: Memory) -> bool {
+pub fn overlap(a: Memory, b: Memory) -> bool {
     let (a, b) = (a.as_ptr_range(), b.as_ptr_range());
     a.start < b.end && b.start < a.end
 }

@@ -1,4 +1,5 @@
-//! Stretches of steps that are traced once and then replayed.
+//! Stretches of steps that are compiled once and then replayed.
 
+pub mod builder;
 pub mod cache;
-pub mod segment;
+mod segment;

@@ -1,4 +1,4 @@
-//! A stretch of steps that is traced once and then replayed as one.
+//! A stretch of steps that is compiled once and then replayed as one.
 
 use std::ops::Range;
 
@@ -7,14 +7,14 @@ use itertools::Itertools;
 
 use crate::bind::Datum;
 use crate::ir::{DType, Shape, Tensor, ValueId};
-use crate::mlx::{self, Array, Check, Trace};
-use crate::run::Program;
-use crate::run::executor::{NoBodies, written};
-use crate::run::step::Slot;
+use crate::mlx::{Array, Check, CompiledGraph};
+use crate::planner::Plan;
+use crate::run::slot::Slot;
+use crate::run::step::{NoBodies, Step};
 
 /// All that a segment's steps can learn of a value from before it.
 #[derive(PartialEq)]
-pub(in crate::run) enum Signature {
+pub enum Signature {
     Shape(Shape),
     Host(Tensor),
     /// With the order that an array was transposed by.
@@ -22,7 +22,7 @@ pub(in crate::run) enum Signature {
 }
 
 impl Signature {
-    /// `None` for what no trace can stand for: a cache, or a large value on the host.
+    /// `None` for what no compiled graph can stand for: a key-value cache, or a large value on the host.
     pub fn of(slot: &Slot, shape_only: bool) -> Option<Self> {
         if shape_only {
             return Some(Self::Shape(slot.shape()?.into()));
@@ -31,7 +31,7 @@ impl Signature {
         if let Some(tensor) = datum.on_host() {
             return (tensor.size() <= Tensor::SMALL).then(|| Self::Host(tensor.clone()));
         }
-        let array = datum.on_device().filter(|array| !array.is_cache())?;
+        let array = datum.on_device().filter(|array| !array.is_kv_cache())?;
         Some(Self::Device(array.dtype(), array.shape().into(), array.untransposed().1.cloned()))
     }
 
@@ -45,14 +45,14 @@ impl Signature {
 
 /// Steps that were built one by one, what they were given, and what they cost.
 #[derive(Default)]
-pub(in crate::run) struct Sighting {
+pub struct SegmentKey {
     pub steps: Range<usize>,
     pub inputs: Vec<(ValueId, Signature)>,
     pub bytes: u64,
     pub kernels: u64,
 }
 
-impl Sighting {
+impl SegmentKey {
     pub fn fits(&self, slots: &[Slot]) -> bool {
         self.inputs.iter().all(|(value, signature)| signature.fits(&slots[*value]))
     }
@@ -81,14 +81,18 @@ impl Sighting {
 }
 
 fn transposed(array: &Array, order: Option<&Shape>) -> Result<Slot> {
-    Ok(Slot::Live(order.map_or_else(|| Ok(array.clone()), |order| array.transpose(order))?.into()))
+    let array = match order {
+        Some(order) => array.transpose(order)?,
+        None => array.clone(),
+    };
+    Ok(Slot::Live(array.into()))
 }
 
 /// What a segment leaves in a slot.
 enum Outcome {
     /// The same in every replay: a shape, or something that the host made.
     Fixed(Slot),
-    /// An index into the arguments followed by the trace's results, and how to transpose that array.
+    /// An index into the arguments followed by the graph's results, and how to transpose that array.
     Array(usize, Option<Shape>),
 }
 
@@ -102,7 +106,7 @@ impl Outcome {
         }
         let array = datum.array()?;
         if array.size() == 0 {
-            return fixed(Array::filled(array.dtype(), array.shape(), |_| Ok(()))?.into());
+            return fixed(Array::empty(array.dtype(), array.shape())?.into());
         }
         if array.is_on_host() {
             return fixed(array.clone().into());
@@ -116,44 +120,46 @@ impl Outcome {
     }
 }
 
-pub(in crate::run) struct Segment {
-    pub sighting: Sighting,
-    trace: Trace,
+pub struct Segment {
+    pub key: SegmentKey,
+    graph: CompiledGraph,
     outcomes: Vec<(ValueId, Outcome)>,
-    /// The step and the message of each check. Their flags are the trace's last results.
+    /// The step and the message of each check. Their flags are the graph's last results.
     checks: Vec<(usize, String)>,
 }
 
 impl Segment {
-    /// `slots` must fit the sighting.
-    pub fn trace(program: &Program, sighting: Sighting, slots: &[Slot]) -> Result<Self> {
-        let (mut outcomes, mut checks) = (Vec::new(), Vec::new());
-        let traced = Trace::new(&sighting.arguments(slots), &mut |mut arrays| {
-            let (mut slots, mut flags) = (sighting.slots(slots.len(), &arrays)?, Vec::new());
-            for index in sighting.steps.clone() {
-                let plan = &program.plan.steps[index];
-                program.steps[index].build(plan, &mut slots, &NoBodies)?;
-                plan.release.iter().for_each(|&value| slots[value].release());
-                for Check { failed, message } in mlx::take_checks() {
+    /// `slots` must fit the key.
+    pub fn compile(steps: &[Step], plan: &Plan, key: SegmentKey, slots: &[Slot]) -> Result<Self> {
+        let mut outcomes = Vec::new();
+        let mut checks = Vec::new();
+        let graph = CompiledGraph::new(&key.arguments(slots), |mut arrays| {
+            let mut slots = key.slots(slots.len(), &arrays)?;
+            let mut flags = Vec::new();
+            for index in key.steps.clone() {
+                let work = steps[index].build(&plan.steps[index], &mut slots, &NoBodies)?.work;
+                ensure!(!work.effects.is_unrepeatable, "{} differs from run to run", steps[index].label);
+                for &value in &plan.steps[index].release {
+                    slots[value].release();
+                }
+                for Check { failed, message } in work.checks {
                     flags.push(failed);
                     checks.push((index, message));
                 }
             }
             let argument_count = arrays.len();
-            for value in program.steps[sighting.steps.clone()].iter().flat_map(written) {
+            for value in steps[key.steps.clone()].iter().flat_map(Step::writes) {
                 outcomes.push((value, Outcome::of(&slots[value], &mut arrays)?));
             }
             Ok(arrays.drain(argument_count..).chain(flags).collect())
-        });
-        // A step that failed may have left some, on placeholders.
-        ensure!(mlx::take_checks().is_empty(), "a step failed");
-        Ok(Self { trace: traced?, sighting, outcomes, checks })
+        })?;
+        Ok(Self { key, graph, outcomes, checks })
     }
 
     /// Fills the slots as the steps would, and returns each check with its step.
     pub fn replay(&self, slots: &mut [Slot]) -> Result<Vec<(usize, Check)>> {
-        let mut arrays = self.sighting.arguments(slots);
-        arrays.extend(self.trace.replay(&arrays, self.sighting.kernels, self.sighting.bytes)?);
+        let mut arrays = self.key.arguments(slots);
+        arrays.extend(self.graph.replay(&arrays, self.key.kernels, self.key.bytes)?);
         for (value, outcome) in &self.outcomes {
             slots[*value] = match outcome {
                 Outcome::Fixed(slot) => slot.clone(),

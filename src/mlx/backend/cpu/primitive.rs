@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 
 use crate::ir::{DType, Shape, shape};
 use crate::mlx::Array;
-use crate::mlx::array::{List, raw_dtype, raw_shape};
+use crate::mlx::array::list::List;
+use crate::mlx::array::raw::{raw_dtype, raw_shape};
 use crate::sys::mlx::*;
 
 /// A type for which every bit pattern is a value.

@@ -2,7 +2,6 @@
 
 use crate::mlx::{Mask, fused};
 use crate::ops::common::runs;
-use crate::ops::fused::attention::finite_mask;
 use crate::ops::prelude::*;
 
 /// Where one batch entry's queries stand among its keys.
@@ -88,20 +87,29 @@ impl Attention<'_> {
             |extent: &Extent| if wanted.is_some() { (0, length) } else { self.in_sight(*extent, queries) };
         let (start, end) =
             extents.iter().map(in_sight).fold((length, 0), |all, one| (all.0.min(one.0), all.1.max(one.1)));
-        let (k, v) = (k.part(2, start, end - start)?, v.part(2, start, end - start)?);
+        let (k, v) = (
+            k.slice_axis(2, Span::new(start, end - start))?,
+            v.slice_axis(2, Span::new(start, end - start))?,
+        );
         // Entries of unequal lengths go separately, which needs no mask and reads no unused key.
         let mut results = Vec::new();
         for (extent, entry, entries) in runs(extents) {
             let (low, high) = in_sight(extent);
-            let keys = |x: &Array| x.part(0, entry, entries)?.part(2, low - start, high - low);
+            let keys = |x: &Array| {
+                x.slice_axis(0, Span::new(entry, entries))?.slice_axis(2, Span::new(low - start, high - low))
+            };
             let columns = |mask: &Array| {
-                let mask = if mask.dim(0)? == 1 { mask.clone() } else { mask.part(0, entry, entries)? };
+                let mask = if mask.dim(0)? == 1 {
+                    mask.clone()
+                } else {
+                    mask.slice_axis(0, Span::new(entry, entries))?
+                };
                 let widened = mask.pad(&[(0, 0), (0, 0), (0, 0), (0, (high - mask.dim(3)?).max(0))], 0)?;
-                widened.part(3, low, high - low)
+                widened.slice_axis(3, Span::new(low, high - low))
             };
             let mask = mask.as_ref().map(columns).transpose()?;
             let extent = Extent { first: extent.first - low, keys: extent.keys.min(high) - low };
-            let operands = [&q.part(0, entry, entries)?, &keys(&k)?, &keys(&v)?];
+            let operands = [&q.slice_axis(0, Span::new(entry, entries))?, &keys(&k)?, &keys(&v)?];
             results.push(Attention { mask: mask.as_ref(), ..*self }.apply_alike(operands, extent, wanted)?);
         }
         let joined = |index| Array::concat(&results.iter().map(|run: &Vec<_>| &run[index]).collect_vec(), 0);
@@ -155,7 +163,7 @@ impl Attention<'_> {
         if is_fused {
             let mask = mask.context("a mask was expected")?;
             let mask =
-                if matches!(mask.dtype(), DType::F32 | DType::BF16) { finite_mask(&mask)? } else { mask };
+                if matches!(mask.dtype(), DType::F32 | DType::BF16) { mask.finite_mask()? } else { mask };
             return Ok(vec![zero_if_blind(q.attend_with_sinks(
                 k,
                 v,
@@ -185,11 +193,14 @@ impl Attention<'_> {
             Some(sinks) => {
                 let sinks =
                     sinks.widen()?.reshape(&[heads, 1, 1])?.broadcast_to(&[batch, heads, queries, 1])?;
-                Array::concat(&[&masked, &sinks], 3)?.softmax(3)?.part(3, 0, length)?
+                Array::concat(&[&masked, &sinks], 3)?.softmax(3)?.slice_axis(3, Span::new(0, length))?
             }
             None => masked.softmax(3)?,
         })?;
-        let y = product(&weights.part(3, 0, extent.keys.max(1))?, &v.part(2, 0, extent.keys.max(1))?)?;
+        let y = product(
+            &weights.slice_axis(3, Span::new(0, extent.keys.max(1)))?,
+            &v.slice_axis(2, Span::new(0, extent.keys.max(1)))?,
+        )?;
         let scores = wanted.map(|stage| [scaled, capped, masked, weights][stage as usize].clone());
         Ok([y.cast(q.dtype())?].into_iter().chain(scores).collect())
     }

@@ -1,10 +1,10 @@
 //! `GroupQueryAttention`: rotation, the cache update and attention in one node.
 
 use super::core::{Attention, Extent, Stage, scale_attribute};
-use crate::mlx::Patch;
-use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, optional_pair, positive, runs};
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, optional_pair, positive};
 use crate::ops::prelude::*;
 use crate::ops::transformer::heads::{merge_heads, split_heads};
+use crate::ops::transformer::kv_cache::{Write, write_rows};
 use crate::ops::transformer::rotary::rotation::{Positions, Rotation};
 
 pub const OPERATORS: &[Operator] = &[op("GroupQueryAttention", 1.., group_query_attention)
@@ -46,13 +46,23 @@ impl Projections {
             ],
             None => {
                 let all = split_heads(&frame[self.query], heads + 2 * key_heads)?;
-                let (both, v) =
-                    (all.part(1, 0, heads + key_heads)?, all.part(1, heads + key_heads, key_heads)?);
+                let (both, v) = (
+                    all.slice_axis(1, Span::new(0, heads + key_heads))?,
+                    all.slice_axis(1, Span::new(heads + key_heads, key_heads))?,
+                );
                 if self.norms.is_none() {
                     let both = rotate(&both)?;
-                    return Ok([both.part(1, 0, heads)?, both.part(1, heads, key_heads)?, v]);
+                    return Ok([
+                        both.slice_axis(1, Span::new(0, heads))?,
+                        both.slice_axis(1, Span::new(heads, key_heads))?,
+                        v,
+                    ]);
                 }
-                [both.part(1, 0, heads)?, both.part(1, heads, key_heads)?, v]
+                [
+                    both.slice_axis(1, Span::new(0, heads))?,
+                    both.slice_axis(1, Span::new(heads, key_heads))?,
+                    v,
+                ]
             }
         };
         let finish = |x: &Array, index: usize| match self.norms.map(|norms| norms[index]) {
@@ -63,36 +73,33 @@ impl Projections {
     }
 }
 
-/// A cache of `capacity` rows: `past`, with the first rows of `new` where each write says, as the
-/// position and the count for one batch entry.
-fn updated(past: Option<&Array>, new: &Array, writes: &[(i64, i64)], capacity: i64) -> Result<Array> {
+/// A cache of `capacity` rows: `past`, grown if it is shorter, with a write for each batch entry.
+fn updated(past: Option<&Array>, new: &Array, writes: &[Write], capacity: i64) -> Result<Array> {
     let [batch, heads, length, size] = new.dims()?;
-    let past = past.map_or_else(|| new.part(2, 0, 0), |past| Ok(past.clone()))?;
+    let mut past = match past {
+        Some(past) => past.clone(),
+        None => new.slice_axis(2, Span::new(0, 0))?,
+    };
     let held = past.dim(2)?;
     ensure!(past.shape() == [batch, heads, held, size], "the cache {past} does not fit the new rows {new}");
-    for &(position, count) in writes {
-        ensure!(position <= held, "the cache {past} does not hold {position} earlier tokens");
-        ensure!(
-            position + count <= capacity,
-            "a cache of {capacity} rows has no room for {count} after {position}"
-        );
+    for Write { position, .. } in writes {
+        ensure!(*position <= held, "the cache {past} does not hold {position} earlier tokens");
     }
-    if held + length == capacity && length > 0 && writes.iter().all(|&write| write == (held, length)) {
+    let appending = Write { position: held, rows: Span::new(0, length) };
+    if held + length == capacity && length > 0 && writes.iter().all(|&write| write == appending) {
         // The first rows would otherwise stay a view, and keep the whole projection until the run ends.
-        return if held == 0 { new.contiguous() } else { Array::concat(&[&past.part(2, 0, held)?, new], 2) };
+        return if held == 0 {
+            new.contiguous()
+        } else {
+            Array::concat(&[&past.slice_axis(2, Span::new(0, held))?, new], 2)
+        };
     }
-    let patch = |(&(position, count), entry, entries): (&(i64, i64), i64, i64)| {
-        Ok(Patch {
-            start: Shape::from_slice(&[entry, 0, position, 0]),
-            rows: new.part(0, entry, entries)?.part(2, 0, count)?,
-        })
-    };
-    let roomy = if held < capacity {
-        past.part(2, 0, held)?.pad(&[(0, 0), (0, 0), (0, capacity - held), (0, 0)], 0)?
-    } else {
-        past
-    };
-    roomy.with_patches(runs(writes).map(patch).collect::<Result<_>>()?)
+    if held < capacity {
+        past = past
+            .slice_axis(2, Span::new(0, held))?
+            .pad(&[(0, 0), (0, 0), (0, capacity - held), (0, 0)], 0)?;
+    }
+    write_rows(&past, new, 2, writes)
 }
 
 fn group_query_attention(node: &mut Binder) -> Bound {
@@ -150,13 +157,13 @@ fn group_query_attention(node: &mut Binder) -> Bound {
                 None => rotate(Positions::From(&firsts)),
                 // A first prompt counts up from the first position given.
                 Some(given) if total == length && counts.is_none() => {
-                    let flat = given.reshape(&[-1])?.part(0, 0, 1)?;
+                    let flat = given.reshape(&[-1])?.slice_axis(0, Span::new(0, 1))?;
                     match given.is_on_host() {
                         true => rotate(Positions::From(&given.read_back()?.ints()[..1])),
                         false => rotate(Positions::After(&flat)),
                     }
                 }
-                Some(given) => rotate(Positions::Each(&given.part(1, 0, length)?)),
+                Some(given) => rotate(Positions::Each(&given.slice_axis(1, Span::new(0, length))?)),
             }
         })?;
 
@@ -164,7 +171,8 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         let added = k.dim(2)?;
         ensure!(added == length || added == 0, "the keys {k} do not match the queries {q}");
         let write = |extent: &Extent| {
-            (extent.first, if counts.is_some() { added.min(extent.keys - extent.first) } else { added })
+            let count = if counts.is_some() { added.min(extent.keys - extent.first) } else { added };
+            Write { position: extent.first, rows: Span::new(0, count) }
         };
         let writes = extents.iter().map(write).collect_vec();
         let keys = updated(past.map(|[keys, _]| &frame[keys]), &k, &writes, capacity)?;
@@ -173,8 +181,9 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         let zeros = is_smooth.then(|| Array::full(&[projections.heads], q.dtype(), 0)).transpose()?;
         let (mask, sinks) = (frame.get(bias), frame.get(sinks).or(zeros.as_ref()));
         let attention = Attention { scale, softcap, before, after, mask, sinks, may_hide_all: false };
-        let in_use =
-            |cache: &Array| if stage.is_some() { cache.part(2, 0, total) } else { Ok(cache.clone()) };
+        let in_use = |cache: &Array| {
+            if stage.is_some() { cache.slice_axis(2, Span::new(0, total)) } else { Ok(cache.clone()) }
+        };
         let mut results = attention.apply([&q, &in_use(&keys)?, &in_use(&values)?], &extents, stage)?;
         results.splice(..1, [merge_heads(&results[0])?, keys, values]);
         if stage == Some(Stage::Masked) {

@@ -1,11 +1,12 @@
 //! ONNX Runtime's `Attention`, which also projects its input, and `MultiHeadAttention`.
 
 use super::core::{Attention, Extent, Stage, scale_attribute};
-use crate::mlx::{Patch, fused};
+use crate::mlx::fused;
 use crate::ops::common::optional_pair;
 use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
 use crate::ops::prelude::*;
 use crate::ops::transformer::heads::{merge_heads, split_heads};
+use crate::ops::transformer::kv_cache::{Write, write_rows};
 
 pub const OPERATORS: &[Operator] = &[
     op("Attention", 1.., projecting_attention).domain(MICROSOFT).limits("No `do_rotary`"),
@@ -40,7 +41,7 @@ impl Scoring {
         let kept = match *mask.shape() {
             // Where each entry's keys end, and perhaps where they start.
             [count] if [batch, 2 * batch, 3 * batch + 2].contains(&count) => {
-                let bound = |start| mask.part(0, start, batch)?.reshape(&[batch, 1, 1, 1]);
+                let bound = |start| mask.slice_axis(0, Span::new(start, batch))?.reshape(&[batch, 1, 1, 1]);
                 let key = Array::iota(keys, mask.dtype())?;
                 let early = key.less(bound(0)?)?;
                 if count == 2 * batch { early.and(key.greater_equal(bound(batch)?)?)? } else { early }
@@ -48,7 +49,9 @@ impl Scoring {
             [_, 1] => mask.unsqueeze(1)?.unsqueeze(1)?.broadcast_to(&[batch, 1, 1, keys])?,
             [_, length] if length == keys => mask.unsqueeze(1)?.unsqueeze(1)?,
             [_, _, length] if length == keys => mask.unsqueeze(1)?,
-            [_, 1, _, _] => mask.part(2, first, queries)?.part(3, 0, keys)?,
+            [_, 1, _, _] => {
+                mask.slice_axis(2, Span::new(first, queries))?.slice_axis(3, Span::new(0, keys))?
+            }
             _ => bail!("the mask {mask} does not fit {batch} sequences of {keys} keys"),
         };
         let (least, _) = q.dtype().extremes();
@@ -83,18 +86,13 @@ fn extended(past: Option<&Array>, new: &Array, held: Option<&Vec<i64>>) -> Resul
     let Some(past) = past else { return Ok((new.clone(), 0)) };
     let capacity = past.dim(-2)?;
     let Some(held) = held else {
-        return Ok((Array::concat(&[&past.part(-2, 0, capacity)?, new], -2)?, capacity));
+        return Ok((Array::concat(&[&past.slice_axis(-2, Span::new(0, capacity))?, new], -2)?, capacity));
     };
     let &[held @ 0..=0x7fff_ffff] = held.as_slice() else {
         bail!("past_sequence_length must be one number, zero or more")
     };
-    ensure!(
-        past.part(-2, 0, 0)?.shape() == new.part(-2, 0, 0)?.shape(),
-        "the cache {past} does not fit the new rows {new}"
-    );
-    let mut start = Shape::from_elem(0, past.rank());
-    start[past.axis(-2)?] = held;
-    Ok((past.with_patches(vec![Patch { start, rows: new.clone() }])?, held))
+    let write = Write { position: held, rows: Span::new(0, new.dim(-2)?) };
+    Ok((write_rows(past, new, -2, &vec![write; past.dim(0)? as usize])?, held))
 }
 
 fn projecting_attention(node: &mut Binder) -> Bound {
@@ -119,8 +117,9 @@ fn projecting_attention(node: &mut Binder) -> Bound {
         let all = frame
             .get(bias)
             .map_or_else(|| x.matmul(weights), |bias| x.matmul_add(weights, bias, 1.0, 1.0))?;
-        let part =
-            |index: usize| split_heads(&all.part(-1, widths[..index].iter().sum(), widths[index])?, heads);
+        let part = |index: usize| {
+            split_heads(&all.slice_axis(-1, Span::new(widths[..index].iter().sum(), widths[index]))?, heads)
+        };
         let (q, k, v) = (part(0)?, part(1)?, part(2)?);
         if !has_cache {
             return scoring.apply(frame, [&q, &k, &v], Extent { first: 0, keys: k.dim(2)? }, None);
@@ -128,8 +127,8 @@ fn projecting_attention(node: &mut Binder) -> Bound {
         let new = Array::concat(&[&k.unsqueeze(0)?, &v.unsqueeze(0)?], 0)?;
         let (present, first) = extended(frame.get(past), &new, frame.get(held))?;
         let extent = Extent { first, keys: first + k.dim(2)? };
-        let in_use = present.part(3, 0, extent.keys)?;
-        let half = |index| in_use.part(0, index, 1)?.reshape(&in_use.shape()[1..]);
+        let in_use = present.slice_axis(3, Span::new(0, extent.keys))?;
+        let half = |index| in_use.slice_axis(0, Span::new(index, 1))?.reshape(&in_use.shape()[1..]);
         let y = scoring.apply(frame, [&q, &half(0)?, &half(1)?], extent, None)?.swap_remove(0);
         Ok(vec![y, present])
     })?;
@@ -153,7 +152,10 @@ fn unpacked(
             packed.shape()[2..4] == [heads, count],
             "{packed} does not pack {count} parts of {heads} heads"
         );
-        packed.part(3, index, 1)?.reshape(&[batch, length, heads, size])?.transpose(&[0, 2, 1, 3])
+        packed
+            .slice_axis(3, Span::new(index, 1))?
+            .reshape(&[batch, length, heads, size])?
+            .transpose(&[0, 2, 1, 3])
     };
     // Keys and values that come by head are an earlier step's, and have their bias already.
     let (mut parts, biased) = match (k, v) {
@@ -169,7 +171,8 @@ fn unpacked(
         let mut start = 0;
         for part in &mut parts[..biased] {
             let size = part.dim(3)?;
-            *part = part.add(bias.part(0, start, heads * size)?.reshape(&[heads, 1, size])?)?;
+            *part =
+                part.add(bias.slice_axis(0, Span::new(start, heads * size))?.reshape(&[heads, 1, size])?)?;
             start += heads * size;
         }
     }
@@ -188,7 +191,7 @@ fn multi_head_attention(node: &mut Binder) -> Bound {
         let (keys, first) = extended(past.map(|[keys, _]| &frame[keys]), &k, frame.get(held))?;
         let (values, _) = extended(past.map(|[_, values]| &frame[values]), &v, frame.get(held))?;
         let extent = Extent { first, keys: first + k.dim(2)? };
-        let in_use = |cache: &Array| cache.part(2, 0, extent.keys);
+        let in_use = |cache: &Array| cache.slice_axis(2, Span::new(0, extent.keys));
         let mut results = scoring.apply(frame, [&q, &in_use(&keys)?, &in_use(&values)?], extent, stage)?;
         results.splice(1..1, [keys, values]);
         Ok(results)

@@ -5,7 +5,7 @@
 
 use std::f64::consts::TAU;
 
-use crate::mlx::fused;
+use crate::mlx::{Indices, fused};
 use crate::ops::common::UP_TO_FLOAT32;
 use crate::ops::prelude::*;
 
@@ -71,8 +71,9 @@ impl Rotation {
         let Some(positions) = positions else { return self.rotate(x, cosines, sines, width) };
         let [rows, _] = cosines.dims()?;
         let periods = frame.get(self.periods).filter(|periods| periods.size() > 0);
-        let rope =
-            |periods: &Array, first: &Array| x.rope(&periods.part(0, 0, width / 2)?, self.interleaved, first);
+        let rope = |periods: &Array, first: &Array| {
+            x.rope(&periods.slice_axis(0, Span::new(0, width / 2))?, self.interleaved, first)
+        };
         let each = match positions {
             Positions::From(firsts) => {
                 let outside = firsts.iter().find(|&&first| first < 0 || first > rows - length);
@@ -89,11 +90,12 @@ impl Rotation {
                     );
                 }
                 if let &[first] = firsts {
-                    let rows = |table: &Array| table.part(0, first, length)?.unsqueeze(0);
+                    let rows = |table: &Array| table.slice_axis(0, Span::new(first, length))?.unsqueeze(0);
                     return self.rotate(x, &rows(cosines)?, &rows(sines)?, width);
                 }
                 let each = firsts.iter().flat_map(|&first| first..first + length);
-                Array::from_tensor(&Tensor::new(DType::I32, &[batch, length], each)?)?
+                let each = Array::from_tensor(&Tensor::new(DType::I32, &[batch, length], each)?)?;
+                Indices::checked(&each, rows, "index of a position")?
             }
             Positions::After(first) => {
                 ensure!(
@@ -123,14 +125,14 @@ impl Rotation {
                         return self.apply(frame, x, width, Some(Positions::From(&firsts)));
                     }
                 }
-                let each = each.within(0..=rows - 1, "index of a position")?;
+                let each = Indices::checked(each, rows, "index of a position")?;
                 if let Some(periods) = periods.filter(|_| length == 1) {
-                    return rope(periods, &each.reshape(&[entries])?.cast(DType::I32)?);
+                    return rope(periods, &each.array().reshape(&[entries])?.cast(DType::I32)?);
                 }
                 each
             }
         };
-        self.rotate(x, &cosines.take_unchecked(&each)?, &sines.take_unchecked(&each)?, width)
+        self.rotate(x, &cosines.take_rows(&each)?, &sines.take_rows(&each)?, width)
     }
 
     /// With cosines and sines of `[batch or 1, length, pairs]`.
@@ -143,11 +145,13 @@ impl Rotation {
         );
         // An axis for the two members of a pair lets one kernel write both.
         let (dims, axis) = if self.interleaved { ([pairs, 2], -1) } else { ([2, pairs], -2) };
-        let paired = x.part(3, 0, width)?.reshape(&[batch, heads, length, dims[0], dims[1]])?;
-        let table = |table: &Array| table.part(2, 0, pairs)?.unsqueeze(1)?.unsqueeze(axis);
+        let paired =
+            x.slice_axis(3, Span::new(0, width))?.reshape(&[batch, heads, length, dims[0], dims[1]])?;
+        let table = |table: &Array| table.slice_axis(2, Span::new(0, pairs))?.unsqueeze(1)?.unsqueeze(axis);
         let is_first =
             Tensor::new(DType::Bool, if self.interleaved { &[2] } else { &[2, 1] }, [true, false])?;
-        let (first, second) = (paired.part(axis, 0, 1)?, paired.part(axis, 1, 1)?);
+        let (first, second) =
+            (paired.slice_axis(axis, Span::new(0, 1))?, paired.slice_axis(axis, Span::new(1, 1))?);
         let operands = [&first, &second, &table(cosines)?, &table(sines)?, &Array::from_tensor(&is_first)?];
         let rotated = fused(operands, |x| {
             let (first, second, cosine, sine) = (x[0].widen()?, x[1].widen()?, &x[2], &x[3]);
@@ -155,7 +159,7 @@ impl Rotation {
                 (first.mul(cosine)?.sub(second.mul(sine)?)?, first.mul(sine)?.add(second.mul(cosine)?)?);
             real.keep_where(&x[4], imaginary)?.cast(x[0].dtype())
         })?;
-        Array::concat(&[&rotated.flatten_from(3)?, &x.part(3, width, size - width)?], 3)
+        Array::concat(&[&rotated.flatten_from(3)?, &x.slice_axis(3, Span::new(width, size - width))?], 3)
     }
 }
 

@@ -12,7 +12,7 @@ use super::matmul::dense_matrix;
 use super::matmul::{TILE_ROWS, multiply, pack};
 use super::threads::{Scattered, vectorized};
 use super::view::View;
-use super::{fit_float32, floats, reserve, widened, write};
+use super::{fit_float32, floats, reserve, write};
 use crate::ir::{DType, shape};
 use crate::mlx::backend::cpu::primitive::Input;
 use crate::mlx::{Array, Mask};
@@ -131,7 +131,7 @@ pub fn attend(
         run(inputs, scale, &masking, &Scattered::new(results));
     };
     // Models join the heads next, which in this layout moves nothing.
-    Some(widened([q, k, v, array.unwrap_or(q)], |operands| {
+    Some(Array::in_float32([q, k, v, array.unwrap_or(q)], |operands| {
         // One thread's scores, its packed keys and values, and a copy of its queries.
         reserve((length * (TILE_ROWS as i64 + size + value_size) + queries * size) as usize)?;
         if queries == 1 {

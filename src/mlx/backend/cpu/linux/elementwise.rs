@@ -12,10 +12,11 @@ use rten_vecmath::{Cos, Erf, Exp, Gelu, Sigmoid, Sin, Tanh};
 
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
-use super::{fit_float32, widened, write};
+use super::{fit_float32, write};
 use crate::ir::{DType, Shape, shape};
 use crate::mlx::Array;
 use crate::mlx::backend::cpu::primitive::{Buffer, Input, Plain};
+use crate::mlx::ops::parameters::{Binary, Unary};
 
 /// Below this size MLX's own arithmetic is as quick.
 const LEAST_SIZE: usize = 256;
@@ -66,14 +67,16 @@ fn large(operands: &[&Array]) -> Option<Shape> {
 }
 
 fn map(x: &Array, function: impl SimdUnaryOp<f32> + Send + Sync + 'static) -> Result<Array> {
-    widened([x], |[x]| blockwise!(x.shape(), DType::F32, |results: f32, x: f32| _ = function.map(x, results)))
+    Array::in_float32([x], |[x]| {
+        blockwise!(x.shape(), DType::F32, |results: f32, x: f32| _ = function.map(x, results))
+    })
 }
 
-pub fn unary(method: &str, x: &Array) -> Option<Result<Array>> {
+pub fn unary(function: Unary, x: &Array) -> Option<Result<Array>> {
     let dims = large(&[x]).filter(|_| fit_float32([x]))?;
     macro_rules! each {
         ($function:expr) => {
-            widened([x], |[x]| {
+            Array::in_float32([x], |[x]| {
                 blockwise!(&dims, DType::F32, |results: f32, x: f32| write(
                     results,
                     x.iter().copied().map($function)
@@ -84,7 +87,7 @@ pub fn unary(method: &str, x: &Array) -> Option<Result<Array>> {
     // The library gives zero the wrong sign.
     macro_rules! odd {
         ($function:expr) => {
-            widened([x], |[x]| {
+            Array::in_float32([x], |[x]| {
                 blockwise!(&dims, DType::F32, |results: f32, x: f32| {
                     izip!($function.map(x, results), x)
                         .for_each(|(y, &x)| *y = select_unpredictable(x == 0.0, x, *y))
@@ -92,16 +95,15 @@ pub fn unary(method: &str, x: &Array) -> Option<Result<Array>> {
             })
         };
     }
-    Some(match method {
-        "cos" => map(x, Cos::new()),
-        "erf" => map(x, Erf {}),
-        "exp" => map(x, Exp {}),
-        "round" => each!(f32::round_ties_even),
-        "sigmoid" => map(x, Sigmoid {}),
-        "sin" => odd!(Sin::new()),
-        "square" => each!(|x| x * x),
-        "tanh" => odd!(Tanh {}),
-        _ => return None,
+    Some(match function {
+        Unary::Cos => map(x, Cos::new()),
+        Unary::Erf => map(x, Erf {}),
+        Unary::Exp => map(x, Exp {}),
+        Unary::Round => each!(f32::round_ties_even),
+        Unary::Sigmoid => map(x, Sigmoid {}),
+        Unary::Sin => odd!(Sin::new()),
+        Unary::Square => each!(|x| x * x),
+        Unary::Tanh => odd!(Tanh {}),
     })
 }
 
@@ -118,7 +120,7 @@ pub fn gated_silu(gate: &Array, value: &Array) -> Option<Result<Array>> {
                 .for_each(|(y, gate, value)| *y = *y * gate * value)
         })
     };
-    Some(Array::in_memory_order([gate, value], |operands| widened(operands, kernel)))
+    Some(Array::in_memory_order([gate, value], |operands| Array::in_float32(operands, kernel)))
 }
 
 pub fn leaky_relu(x: &Array, alpha: f32) -> Option<Result<Array>> {
@@ -147,7 +149,7 @@ fn promoted(
     if result.dtype() == DType::Bool { Ok(result) } else { result.cast(dtype) }
 }
 
-pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
+pub fn binary(function: Binary, a: &Array, b: &Array) -> Option<Result<Array>> {
     let (dtype, dims) = (common_float(a, b)?, large(&[a, b])?);
     macro_rules! pairs {
         ($dtype:ident $type:ty, $function:expr) => {
@@ -158,17 +160,16 @@ pub fn binary(method: &str, a: &Array, b: &Array) -> Option<Result<Array>> {
             })
         };
     }
-    Some(match method {
-        "add" => pairs!(F32 f32, |(a, b)| a + b),
-        "sub" => pairs!(F32 f32, |(a, b)| a - b),
-        "mul" => pairs!(F32 f32, |(a, b)| a * b),
-        "float_divide" => pairs!(F32 f32, |(a, b)| a / b),
-        "maximum" => pairs!(F32 f32, |(a, b)| maximum(a, b)),
-        "minimum" => pairs!(F32 f32, |(a, b)| select_unpredictable((a < b) | a.is_nan(), a, b)),
-        "equal" => pairs!(Bool u8, |(a, b)| u8::from(a == b)),
-        "less" => pairs!(Bool u8, |(a, b)| u8::from(a < b)),
-        "greater" => pairs!(Bool u8, |(a, b)| u8::from(a > b)),
-        _ => return None,
+    Some(match function {
+        Binary::Add => pairs!(F32 f32, |(a, b)| a + b),
+        Binary::Sub => pairs!(F32 f32, |(a, b)| a - b),
+        Binary::Mul => pairs!(F32 f32, |(a, b)| a * b),
+        Binary::Div => pairs!(F32 f32, |(a, b)| a / b),
+        Binary::Maximum => pairs!(F32 f32, |(a, b)| maximum(a, b)),
+        Binary::Minimum => pairs!(F32 f32, |(a, b)| select_unpredictable((a < b) | a.is_nan(), a, b)),
+        Binary::Equal => pairs!(Bool u8, |(a, b)| u8::from(a == b)),
+        Binary::Less => pairs!(Bool u8, |(a, b)| u8::from(a < b)),
+        Binary::Greater => pairs!(Bool u8, |(a, b)| u8::from(a > b)),
     })
 }
 

@@ -15,7 +15,7 @@ use super::view::View;
 use super::{floats, reserve, reserve_copy, write};
 use crate::ir::DType;
 use crate::mlx::Array;
-use crate::mlx::array::guard;
+use crate::mlx::array::size;
 
 /// Rows of the left operand in one task: a multiple of every machine's register tile, and few
 /// enough that the library does not split them again.
@@ -112,7 +112,7 @@ pub fn matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>) -
     let dims = [&a.shape()[..a.rank() - 1], &b.shape()[1..]].concat();
     // Transposed weights are read in place, and have the rows of `a` packed instead.
     let room = if b.lineage().transpose_of.is_some() { reserve(a.size()) } else { reserve_copy(a) };
-    if let Err(error) = room.and_then(|()| guard::fits_in_memory(b.nbytes())) {
+    if let Err(error) = room.and_then(|()| size::fits_in_memory(b.nbytes())) {
         return Some(Err(error));
     }
     Some(floats(&[a, b, addend], &dims.clone(), move |inputs, results| {

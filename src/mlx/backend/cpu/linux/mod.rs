@@ -6,6 +6,7 @@ pub mod attention;
 pub mod conv;
 pub mod elementwise;
 pub mod matmul;
+mod patches;
 pub mod quantized;
 mod quantized_row;
 pub mod reduce;
@@ -18,12 +19,11 @@ mod winograd;
 use std::mem::MaybeUninit;
 
 use anyhow::Result;
-use itertools::Itertools;
 
 use super::primitive::{Buffer, Input};
 use crate::ir::DType;
 use crate::mlx::Array;
-use crate::mlx::array::guard;
+use crate::mlx::array::size;
 use crate::mlx::runtime::counters;
 
 /// A float32 array that `kernel` computes from operands of any strides.
@@ -39,7 +39,7 @@ fn floats(
 
 /// Accounts for a kernel's own float32 elements, since failing to allocate them would abort.
 fn reserve(elements: usize) -> Result<()> {
-    guard::fits_in_memory(elements.saturating_mul(4))?;
+    size::fits_in_memory(elements.saturating_mul(4))?;
     counters::allocates(elements * 4);
     Ok(())
 }
@@ -48,22 +48,13 @@ fn reserve(elements: usize) -> Result<()> {
 fn reserve_copy(operand: &Array) -> Result<()> {
     match operand.lineage().transpose_of {
         Some(_) => reserve(operand.size()),
-        None => guard::fits_in_memory(operand.size().saturating_mul(4)),
+        None => size::fits_in_memory(operand.size().saturating_mul(4)),
     }
 }
 
-/// Whether all are float32, or become so in [`widened`].
+/// Whether all are float32, or become so in [`Array::in_float32`].
 fn fit_float32<'a>(operands: impl IntoIterator<Item = &'a Array>) -> bool {
     operands.into_iter().all(|operand| operand.dtype() == DType::F32 || operand.dtype().is_half())
-}
-
-/// Computes in float32, and gives the result the first operand's type.
-fn widened<const N: usize>(
-    operands: [&Array; N],
-    f: impl FnOnce([&Array; N]) -> Result<Array>,
-) -> Result<Array> {
-    let wide: Vec<_> = operands.iter().map(|operand| operand.widen()).try_collect()?;
-    f(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
 }
 
 #[inline(always)]

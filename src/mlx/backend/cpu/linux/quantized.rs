@@ -6,8 +6,8 @@ use super::matmul::{by_weight_rows, dense_matrix};
 use super::quantized_row::{Layout, Weights};
 use super::threads::vectorized;
 use super::view::View;
-use super::{floats, reserve, widened};
-use crate::mlx::{Array, Quantized};
+use super::{floats, reserve};
+use crate::mlx::{Array, QuantizedMatrix};
 
 /// With more rows than this, expanding the weights for the matrix product is the faster way.
 const MOST_DIRECT_ROWS: usize = 4;
@@ -46,12 +46,12 @@ impl Layout {
     }
 }
 
-pub fn quantized_matmul(x: &Array, weights: &Quantized, group: i64) -> Option<Result<Array>> {
-    let &Quantized { words, scales, biases, bits } = weights;
+pub fn quantized_matmul(x: &Array, weights: &QuantizedMatrix, group: i64) -> Option<Result<Array>> {
+    let &QuantizedMatrix { words, scales, biases, bits } = weights;
     let (&outputs, (&columns, outer)) = (words.shape().first()?, x.shape().split_last()?);
     let layout = Layout { bits: bits as usize, group: group as usize, columns: columns as usize };
     let (rows, dims) = (x.size() / layout.columns, [outer, &[outputs]].concat());
-    Some(widened([x, scales, biases], |[x, scales, biases]| {
+    Some(Array::in_float32([x, scales, biases], |[x, scales, biases]| {
         reserve(x.size())?;
         floats(&[x, words, scales, biases], &dims, move |inputs, results| {
             let [x, scales, biases] = [0, 2, 3].map(|index| View::<f32>::of(&inputs[index]).into_dense());

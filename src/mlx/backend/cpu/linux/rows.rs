@@ -9,7 +9,7 @@ use rten_vecmath::{Normalize, NormalizeOptions, Softmax};
 
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
-use super::{fit_float32, floats, widened, write};
+use super::{fit_float32, floats, write};
 use crate::ir::DType;
 use crate::mlx::Array;
 use crate::mlx::backend::cpu::primitive::Input;
@@ -33,7 +33,7 @@ pub fn softmax(x: &Array) -> Option<Result<Array>> {
     let kernel = |inputs: &[Input], results: &mut _| {
         for_each_row(&inputs[0], results, |_, row, results| _ = Softmax::new(row, results).dispatch());
     };
-    fit_float32([x]).then(|| widened([x], |[x]| floats(&[x], x.shape(), kernel)))
+    fit_float32([x]).then(|| Array::in_float32([x], |[x]| floats(&[x], x.shape(), kernel)))
 }
 
 pub fn layer_norm(
@@ -72,7 +72,7 @@ fn normalize(x: &Array, centers: bool, affine: [Option<&Array>; 2], epsilon: f32
             Normalize::new(row, results, options).dispatch();
         });
     };
-    Some(widened([x, gain, bias], |operands| floats(&operands, x.shape(), kernel)))
+    Some(Array::in_float32([x, gain, bias], |operands| floats(&operands, x.shape(), kernel)))
 }
 
 /// Sums a part at a time, since one long float32 sum drifts.

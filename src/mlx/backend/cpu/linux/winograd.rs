@@ -11,8 +11,8 @@ use rayon::prelude::*;
 use rten_gemm::{GemmInputB, PackedBMatrix};
 use rten_tensor::Matrix;
 
-use super::conv::Patches;
 use super::matmul::{multiply_into, pack};
+use super::patches::Patches;
 use super::threads::{Scattered, vectorized};
 
 /// Channels that are transformed together.

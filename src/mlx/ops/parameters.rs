@@ -1,0 +1,112 @@
+//! What operations take besides arrays. The CPU's own kernels take the same.
+
+use anyhow::{Result, ensure};
+
+use crate::ir::{DType, Number};
+use crate::mlx::Array;
+use crate::mlx::array::raw::{narrow, narrow_all};
+
+/// How a window slides along one spatial axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Window {
+    pub size: i64,
+    pub stride: i64,
+    pub dilation: i64,
+    pub before: i64,
+    pub after: i64,
+}
+
+impl Window {
+    /// The distance from the first element to just past the last.
+    pub fn extent(&self) -> i64 {
+        (self.size - 1) * self.dilation + 1
+    }
+
+    pub(super) fn has_gaps(&self) -> bool {
+        self.size > 1 && self.dilation > 1
+    }
+
+    /// How many windows fit on an axis of size `dim`.
+    pub fn count(&self, dim: i64) -> Result<i64> {
+        narrow_all(&[self.size, self.stride, self.dilation, self.before, self.after])?;
+        let valid =
+            self.size > 0 && self.stride > 0 && self.dilation > 0 && self.before >= 0 && self.after >= 0;
+        ensure!(valid, "{self:?} is not a valid window");
+        let padded = i64::from(narrow(dim + self.before + self.after)?);
+        ensure!(
+            padded >= self.extent(),
+            "a window of {} does not fit an axis of {padded}, padding included",
+            self.extent()
+        );
+        Ok((padded - self.extent()) / self.stride + 1)
+    }
+}
+
+/// Which keys each query may see.
+#[derive(Clone, Copy)]
+pub enum Mask<'a> {
+    None,
+    /// The last query sees every key, and each earlier one sees one fewer.
+    Causal,
+    /// Booleans that keep a score, or floats that are added to it.
+    Array(&'a Array),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    Min,
+}
+
+impl Reduction {
+    /// The result for no elements.
+    pub fn identity(self, dtype: DType) -> Number {
+        match self {
+            Self::Sum | Self::Mean => Number::Int(0),
+            Self::Product => Number::Int(1),
+            Self::Max => dtype.extremes().0,
+            Self::Min => dtype.extremes().1,
+        }
+    }
+}
+
+/// Matrices whose element is `code * scale + bias`, with a scale and a bias for each group in a row.
+/// All three arrays are row-major, as CUDA has no kernel for others.
+pub struct QuantizedMatrix<'a> {
+    /// uint32 `[.., rows, columns * bits / 32]`, with each word's first code in its low bits.
+    pub words: &'a Array,
+    /// `[.., rows, groups]`, for groups of 32, 64 or 128 columns.
+    pub scales: &'a Array,
+    pub biases: &'a Array,
+    pub bits: i64,
+}
+
+/// The functions of one operand that the CPU has a kernel of ours for.
+#[derive(Clone, Copy)]
+pub enum Unary {
+    Cos,
+    Erf,
+    Exp,
+    Round,
+    Sigmoid,
+    Sin,
+    Square,
+    Tanh,
+}
+
+/// Likewise for two operands.
+#[derive(Clone, Copy)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Maximum,
+    Minimum,
+    Equal,
+    Less,
+    Greater,
+}
