@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 
 from ort_mlx.cli import selftest, sessions
 from ort_mlx.cli.console import CommandError
-from support.harness import BACKEND, MLX, parse, rand
+from support.harness import BACKEND, MLX, counting, mlx_session, parse, rand
 
 MIXED = """g (float[N, 64] x) => (float[] y) {
     p = MatMul(x, w)
@@ -34,6 +34,23 @@ def test_explain_reports_partitions_refusals_and_read_backs(command, mixed, devi
     assert report["memory"]["depends_on_data"]
     text = command(*words)
     assert all(part in text for part in ("in 2 partitions", reason, 'Sin x1; first "s"', '"top" (ArgMax)'))
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize("is_small", [False, True])
+def test_explain_reports_the_runs_own_read_backs(command, save, folder, device, is_declared, is_small):
+    """The host computes a shape from a small input itself, and leaves a large input to the device."""
+    size = 4 if is_small else 1000
+    model = parse(f"""g (float[{size if is_declared else "N"}] x) => (float[] y) {{
+        most = ReduceMax(x)  count = Cast<to = 7>(most)  y = ConstantOfShape(count) }}""")
+    np.savez(folder / "inputs.npz", x=np.abs(rand(size)))
+    words = "--inputs", folder / "inputs.npz", "--option", f"device={device}", "--json"
+    report = command("explain", save(model), *words)
+    session = mlx_session(model, device)
+    with counting() as work:
+        session.run(None, {"x": np.abs(rand(size))})
+    assert len(report["read_backs"]) == work["read_backs"] == (0 if is_small else 1)
+    assert (report["partitions"][0]["host_steps"] >= 2) == is_small
 
 
 def test_explain_reports_a_refusal_inside_a_branch(command, save):

@@ -35,7 +35,10 @@ def run(arguments: argparse.Namespace) -> Report:
         return [event["args"] for event in events if event["name"] == name]
 
     taken, left = sessions.placement(session)
-    partitions, plans = facts("partition"), facts("memory plan")
+    plans = facts("memory plan")
+    # What a partition's run did replaces what was planned for it. One in a branch not taken has no run.
+    runs = {plan["partition"]: plan for plan in plans}
+    partitions = [planned | runs.get(planned["partition"], {}) for planned in facts("partition")]
     has_bodies = any(partition["has_bodies"] for partition in partitions)
     read_backs = [node for partition in partitions for node in partition["read_backs"]]
     largest = max(plans, key=lambda plan: plan["peak_bytes"], default={})
