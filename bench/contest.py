@@ -1,7 +1,6 @@
 """Times one workload on this provider and on the CPU provider, each in a process of its own."""
 
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -18,6 +17,8 @@ import onnx
 import onnxruntime
 
 import ort_mlx
+from ort_mlx.cli.model import clear_accuracy_levels
+from ort_mlx.cli.process import peak_resident_bytes
 from support import harness
 from workloads import GENERATED, REAL, Run, Workload
 
@@ -67,9 +68,7 @@ def open_session(model: Path, device: str | None, threads: int) -> Any:
 def exact_session(model: Path) -> Any:
     """The CPU provider, without its leave to round activations to 8 bits."""
     proto = onnx.load(model)
-    for attribute in (attribute for node in proto.graph.node for attribute in node.attribute):
-        if attribute.name == "accuracy_level":
-            attribute.i = 0
+    clear_accuracy_levels(proto)
     return harness.cpu_session(proto)
 
 
@@ -93,18 +92,11 @@ def in_turns(timers: Sequence[Callable[[], float]], duration: float, least_round
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def peak_bytes() -> int:
-    # On Linux `ru_maxrss` starts at the parent's.
-    if sys.platform == "linux":
-        return int(harness.resident_bytes(peak=True))
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 class Side:
     """Lives in a worker process."""
 
     def load(self, settings: Settings, name: str, model: Path, device: str | None) -> float:
-        self.driver, self.idle_bytes = settings.workload(name).driver, peak_bytes()
+        self.driver, self.idle_bytes = settings.workload(name).driver, peak_resident_bytes()
         start = time.perf_counter()
         self.session = open_session(model, device, settings.threads)
         return time.perf_counter() - start
@@ -120,7 +112,7 @@ class Side:
         return self.run()
 
     def memory(self) -> Pair:
-        return peak_bytes(), peak_bytes() - self.idle_bytes
+        return peak_resident_bytes(), peak_resident_bytes() - self.idle_bytes
 
 
 SIDE = Side()
@@ -144,7 +136,7 @@ def measure(settings: Settings, name: str) -> Result:
             stack.close()
             spawn = multiprocessing.get_context("spawn")
             workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2)]
-            for started in [worker.submit(peak_bytes) for worker in workers]:
+            for started in [worker.submit(peak_resident_bytes) for worker in workers]:
                 started.result()
             sides = zip(workers, [settings.device, None], strict=True)
             starts.append(

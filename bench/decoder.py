@@ -4,11 +4,9 @@ The two sides take turns, and each figure is the least of its repeats.
 """
 
 import argparse
-import importlib
 import json
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,10 +15,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 import ort_mlx
-
-# The tests know how to get the model and how to drive it.
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-harness, decoding, zoo = map(importlib.import_module, ["harness", "llm.decoding", "models.zoo"])
+from support import decoding, harness, zoo
 
 Timer = Callable[[list[int], bool], float]
 

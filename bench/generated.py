@@ -1,6 +1,5 @@
 """Models of realistic size with random weights, for a machine that is offline."""
 
-import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from unittest import mock
 
 import onnx
 
-from support import decoding, harness, zoo
+from support import decoding, harness, vision, zoo
 
 
 def saved(name: str, make: Callable[[], onnx.ModelProto]) -> Path:
@@ -76,7 +75,7 @@ def encoder(layers: int, width: int, heads: int) -> Path:
 
 
 def resnet18() -> Path:
-    return saved("resnet18", importlib.import_module("test_models").resnet18)
+    return saved("resnet18", vision.resnet18)
 
 
 def vocoder() -> Path:

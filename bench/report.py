@@ -10,9 +10,9 @@ from pathlib import Path
 import onnxruntime
 
 from contest import Pair, Result, Settings
-from support import ROOT
 
-PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+PLOT = PAGE.with_suffix(".svg")
 COLUMNS = ["Model", "Warm run", "Ten times the size", "Load", "First run", "Load and first run", "New shape"]
 COLUMNS += ["Peak RSS", "Its growth"]
 HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"

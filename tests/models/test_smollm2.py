@@ -13,6 +13,7 @@ import onnxruntime_genai as og
 import pytest
 
 import ort_mlx
+from ort_mlx.cli.model import clear_accuracy_levels
 from support import zoo
 from support.decoding import Decoding
 from support.harness import MLX, counting, cpu_session, mlx_session
@@ -29,9 +30,7 @@ def folder(precision):
     def copy_with_exact_activations(target):
         shutil.copytree(built, target, dirs_exist_ok=True)
         model = onnx.load(target / "model.onnx", load_external_data=False)
-        for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 0
+        clear_accuracy_levels(model)
         onnx.save(model, target / "model.onnx")
 
     return built if precision == "fp32" else zoo.cached(f"{built.name}-exact", copy_with_exact_activations)

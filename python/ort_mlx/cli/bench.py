@@ -1,17 +1,14 @@
 """`ort-mlx bench`: times and memory, with each provider in a process of its own."""
 
 import argparse
-import re
-import resource
 import statistics
-import sys
 import time
 from pathlib import Path
 
 import onnxruntime as ort
 
 from .. import memory_stats
-from . import inputs, sessions
+from . import inputs, process, sessions
 from .console import CommandError, Report, failing_as, input_lines, one_line, progress, size, table
 from .model import load
 from .sessions import CPU, MLX, Feed
@@ -31,7 +28,7 @@ def run(arguments: argparse.Namespace) -> Report:
         options = dict(arguments.option) if provider == MLX else OTHERS_OPTIONS.get(provider, {})
         try:
             with progress(f"Measuring {provider}"):
-                result = sessions.in_new_process(
+                result = process.in_new_process(
                     _measure, arguments.model, provider, options, feed, arguments.runs
                 )
         except CommandError as error:
@@ -42,15 +39,8 @@ def run(arguments: argparse.Namespace) -> Report:
     return {"inputs": described, "providers": results}
 
 
-def _peak_resident_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux that figure starts at the parent's.
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _measure(model: Path, provider: str, options: dict[str, str], feed: Feed, runs: int | None) -> Report:
-    idle, start = _peak_resident_bytes(), time.perf_counter()
+    idle, start = process.peak_resident_bytes(), time.perf_counter()
     session = (
         sessions.open_mlx(model, options)
         if provider == MLX
@@ -81,7 +71,7 @@ def _measure(model: Path, provider: str, options: dict[str, str], feed: Feed, ru
         "warm_seconds": statistics.median(warm),
         "fastest_seconds": min(warm),
         "runs": len(warm),
-        "resident_bytes": _peak_resident_bytes() - idle,
+        "resident_bytes": process.peak_resident_bytes() - idle,
         "mlx_peak_bytes": memory_stats()["peak_bytes"] if provider == MLX else None,
     }
 

@@ -9,7 +9,7 @@ import onnx
 
 from . import compare, inputs, sessions
 from .console import CommandError, Report, counted, input_lines, node_label, one_line, progress, table
-from .model import attribute, graphs, load, nodes
+from .model import attribute, clear_accuracy_levels, graphs, load, nodes
 from .segments import Segments
 from .sessions import Edited, Feed
 
@@ -91,13 +91,8 @@ def _make_comparable(model: onnx.ModelProto, options: dict[str, str]) -> list[st
         excluded = options.get("exclude", os.environ.get("ONNXRUNTIME_EP_MLX_EXCLUDE", ""))
         options["exclude"] = ",".join([excluded, *sorted(RANDOM)])
         notes.append(f"{counted(len(random), 'random node')} ran seeded on the CPU provider, on both sides.")
-    products = (node for node in nodes(model) if node.op_type == "MatMulNBits")
-    if levels := [
-        one for node in products for one in node.attribute if one.name == "accuracy_level" and one.i > 1
-    ]:
-        for level in levels:
-            level.i = 0
-        notes.append(f"{counted(len(levels), 'MatMulNBits node')} ran at full accuracy, on both sides.")
+    if cleared := clear_accuracy_levels(model):
+        notes.append(f"{counted(cleared, 'MatMulNBits node')} ran at full accuracy, on both sides.")
     return notes
 
 

@@ -10,7 +10,7 @@ from importlib import metadata
 
 import onnxruntime
 
-from . import selftest, sessions
+from . import process, selftest
 from .console import CommandError, Report, one_line, progress, table
 
 VARIABLES = ("ONNXRUNTIME_EP_MLX_", "MLX_", "MTL_")
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> Report:
     }
     try:
         with progress("Starting MLX"):
-            report |= sessions.in_new_process(selftest.start, options)
+            report |= process.in_new_process(selftest.start, options)
         tests = [_test(name, test, options) for name, test in selftest.TESTS.items()]
     except CommandError as error:
         tests = [{"name": "start", "result": "failed", "detail": str(error)}]
@@ -57,7 +57,7 @@ def _test(name: str, test: Callable[[dict[str, str]], str], options: dict[str, s
     """Each has a process of its own, so that a crash is a finding and a budget does not linger."""
     try:
         with progress(f"Testing {name}"):
-            result, detail = "passed", sessions.in_new_process(test, options)
+            result, detail = "passed", process.in_new_process(test, options)
     except selftest.NotApplicable as reason:
         result, detail = "skipped", str(reason)
     except Exception as error:

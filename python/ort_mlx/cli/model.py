@@ -49,3 +49,16 @@ def reads(node: onnx.NodeProto) -> set[str]:
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((onnx.helper.get_attribute_value(one) for one in node.attribute if one.name == name), default)
+
+
+def clear_accuracy_levels(model: onnx.ModelProto) -> int:
+    """Takes away MatMulNBits' leave to round its activations. Returns how many nodes had it."""
+    cleared = 0
+    for node in nodes(model):
+        if node.op_type != "MatMulNBits":
+            continue
+        for one in node.attribute:
+            if one.name == "accuracy_level" and one.i > 1:
+                one.i = 0
+                cleared += 1
+    return cleared

@@ -1,23 +1,19 @@
 """Opening and running sessions, with errors as one line."""
 
-import multiprocessing
-from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import onnxruntime as ort
 
 from .. import append_to_session_options, get_ep_name
-from .console import CommandError, failing_as
+from .console import failing_as
 
 CPU = "CPUExecutionProvider"
 MLX = get_ep_name()
 
 Feed = dict[str, Any]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -82,12 +78,3 @@ def placement(session: ort.InferenceSession, provider: str = MLX) -> tuple[int, 
     ]
     left = [op_type for name, op_type in nodes if name != provider]
     return len(nodes) - len(left), left
-
-
-def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
-    """Keeps memory, budgets and crashes apart from this process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(work, *arguments).result()
-        except BrokenProcessPool as error:
-            raise CommandError("the process crashed or was killed") from error
