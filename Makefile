@@ -20,11 +20,11 @@ demo: build
 
 test: build $(VENV)/dev.stamp
 	cargo test --locked --profile $(PROFILE) --lib
-	$(PY) -m pytest -q -n logical
+	$(PY) -m pytest -q -n logical --dist worksteal
 
 # The suite with device=gpu alone. It fails if MLX has no GPU.
 test-gpu: build $(VENV)/dev.stamp
-	ORT_MLX_TEST_DEVICES=gpu $(PY) -m pytest -q -n logical $(ARGS)
+	ORT_MLX_TEST_DEVICES=gpu $(PY) -m pytest -q -n logical --dist worksteal $(ARGS)
 
 test-models: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m models
@@ -32,7 +32,7 @@ test-models: build $(VENV)/dev.stamp
 # The provider's own tests on the oldest host that it supports.
 test-oldest: build $(VENV)/dev.stamp
 	$(PY) -m pip install -q --no-deps --upgrade --target target/oldest-ort onnxruntime==$(OLDEST_ORT)
-	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q -n logical tests/runtime tests/rewrites tests/ops/test_control_flow.py \
+	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q -n logical --dist worksteal tests/runtime tests/rewrites tests/ops/test_control_flow.py \
 		tests/models/test_small_models.py
 
 soak: build $(VENV)/dev.stamp

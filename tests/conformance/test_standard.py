@@ -25,10 +25,15 @@ LINES = Path(__file__).with_name("expected_fallbacks.txt").read_text().splitline
 FALLBACKS = {name: devices for name, *devices in (line.split() for line in LINES if line and line[0] != "#")}
 
 
+# A little below what the CPU provider passes, which changes with its version.
+LEAST_COUNTED = 1480
+
+
 def numeric(values):
+    """The values as arrays, or `None` unless all are NumPy's numeric tensors."""
     arrays = [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
     if not all(isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in arrays):
-        pytest.skip("not NumPy's numeric tensors")
+        return None
     return [np.asarray(array) for array in arrays]
 
 
@@ -59,17 +64,31 @@ def compare(got, want, case):
             np.testing.assert_array_equal(a, b)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_standard_case(name):
-    case = CASES[name]
+def counted_forms(case):
+    """Each form that the CPU provider passes, with its feed and its answer."""
     inputs, want = map(numeric, case.data_sets[0])
+    if inputs is None or want is None:
+        return
     given = dict(zip((value.name for value in case.model.graph.input), inputs, strict=False))
-    counted, fell_back = False, {}
     for model, feed in forms(case.model, given):
         try:
             compare(cpu_session(model).run(None, feed), want, case)
         except Exception:
             continue
+        yield model, feed, want
+
+
+def test_most_cases_count():
+    """Otherwise a fault in the harness would skip them all, and pass."""
+    assert sum(any(counted_forms(case)) for case in CASES.values()) >= LEAST_COUNTED
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_standard_case(name):
+    case = CASES[name]
+    counted = False
+    fell_back = {}
+    for model, feed, want in counted_forms(case):
         counted = True
         for device in DEVICES:
             session = open_session(model, device=device)
@@ -78,7 +97,7 @@ def test_standard_case(name):
             if left := placement(session)[1]:
                 fell_back["cpu" if device == "cpu" else "gpu"] = left
     if not counted:
-        pytest.skip("the CPU provider does not pass it")
+        pytest.skip("its types are not NumPy's, or the CPU provider does not pass it")
     tested = {"cpu" if device == "cpu" else "gpu" for device in DEVICES}
     assert fell_back.keys() == tested.intersection(FALLBACKS.get(name, [])), fell_back
 

@@ -3,7 +3,9 @@
 import contextlib
 
 from differential.isolation import our_turn
-from support.harness import DEVICES, UNOPTIMIZED, cpu_session, open_session
+from support.harness import DEVICES, UNOPTIMIZED, cpu_session, open_session, placement
+
+NOT_ON_MLX = "the model does not load, or no node of it is on MLX"
 
 
 def survives(model, feed):
@@ -11,11 +13,14 @@ def survives(model, feed):
     with contextlib.suppress(Exception):
         cpu_session(model, UNOPTIMIZED).run(None, feed)
     our_turn()
+    verdict = NOT_ON_MLX
     for device in DEVICES:
         try:
             session = open_session(model, UNOPTIMIZED, device=device)
+            if placement(session)[0]:
+                verdict = None
             session.run(None, feed)
         except Exception as error:
             if "internal error" in str(error):
                 return f"{device}: {error}"
-    return None
+    return verdict

@@ -5,14 +5,20 @@ import pytest
 
 from differential.isolation import NO_REFERENCE, Child
 from differential.mutants import mutant
-from differential.survival import survives
+from differential.survival import NOT_ON_MLX, survives
 
 
 def check_seeds(seeds):
+    never_ran = 0
     with Child() as child:
         for seed, fault in child.faults(survives, seeds, mutant, unanswered=0.05):
+            if fault == NOT_ON_MLX:
+                never_ran += 1
+                continue
             model, feed = mutant(seed)
             pytest.fail(f"seed {seed}: {fault}\n{onnx.printer.to_text(model)}\n{feed}", pytrace=False)
+    # ONNX Runtime itself refuses many mutants, and those show nothing about the provider.
+    assert never_ran <= 0.45 * len(seeds)
 
 
 def test_mutants():

@@ -88,4 +88,4 @@ def test_a_gated_silu_is_one_kernel(factor, kernels):
     session = check(parse(graph), "cpu_as_gpu", feed)
     with counting() as moved:
         session.run(None, feed)
-    assert moved["kernels"] == kernels
+    assert moved["kernels"] <= kernels

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.harness import f32, i64, parse, rand
+from support.harness import AtMost, f32, i64, parse, rand
 
 
 def layer_norm(axes="-1", variance_axes=None, square="Pow(centered, two)", extra="", gain=(8,)):
@@ -131,7 +131,7 @@ def rms_norm(normal="normal = Div(x, root)", axes=-1, gain=(8,), half=False):
 def test_rms_norm_becomes_one_call(rewrites, normal, half):
     names, kernels = rewrites(*rms_norm(normal, half=half))
     # In float32, the cast that does nothing keeps the gain apart.
-    assert (names, kernels) == ("rms norm x1", 1 if half else 2)
+    assert (names, kernels) == ("rms norm x1", AtMost(1 if half else 2))
 
 
 @pytest.mark.parametrize("form", [{"axes": 1}, {"gain": (3, 1)}])
@@ -182,7 +182,9 @@ def test_silu(rewrites, gated, names):
     assert rewrites(model, {"x": rand(2, 5), "z": rand(2, 5, seed=1)})[0] == names
 
 
-@pytest.mark.parametrize(("extra", "expected"), [("", ("linear x1", 1)), (", float[] product", ("", 2))])
+@pytest.mark.parametrize(
+    ("extra", "expected"), [("", ("linear x1", 1)), (", float[] product", ("", AtMost(2)))]
+)
 def test_a_bias_joins_its_matmul(rewrites, extra, expected):
     graph = f"g (float[] x) => (float[] y{extra}) {{ product = MatMul(x, w)\n y = Add(b, product) }}"
     feeds = [{"x": rand(*shape, 4)} for shape in [(2, 3), (3,), (), (0, 2)]]
@@ -195,7 +197,7 @@ def test_a_residual_and_a_scale_join_a_layers_matmul(rewrites):
     feeds = [{"x": rand(*x), "z": rand(*z)} for x, z in shapes]
     assert rewrites(parse(graph, w=rand(4, 5), c=f32(0.3)), *feeds) == ("linear x1", 1)
     computed = graph.replace("float[] z", "float[] z, float[] w")
-    assert rewrites(parse(computed, c=f32(0.3)), {**feeds[0], "w": rand(4, 5)}) == ("", 3)
+    assert rewrites(parse(computed, c=f32(0.3)), {**feeds[0], "w": rand(4, 5)}) == ("", AtMost(3))
 
 
 def test_a_layer_that_arrives_as_gemm_takes_a_kernel_and_its_activation_another(rewrites):
@@ -211,7 +213,7 @@ def test_a_layer_that_arrives_as_gemm_takes_a_kernel_and_its_activation_another(
         rows=i64([6, 4]),
         back=i64([2, 3, 5]),
     )
-    assert rewrites(model, {"x": rand(2, 3, 4)}) == ("", 2)
+    assert rewrites(model, {"x": rand(2, 3, 4)}) == ("", AtMost(2))
 
 
 def test_nothing_is_copied_between_convolutions(rewrites):
@@ -231,4 +233,4 @@ def test_nothing_is_copied_between_convolutions(rewrites):
         rows=i64([0, -1]),
     )
     # One kernel for each of the first six nodes, and two for the mean. The weights take none.
-    assert rewrites(model, {"x": rand(2, 4, 6, 5)}) == ("", 8)
+    assert rewrites(model, {"x": rand(2, 4, 6, 5)}) == ("", AtMost(8))

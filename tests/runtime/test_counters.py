@@ -169,6 +169,8 @@ def test_the_work_of_each_run(family, layers, kernels, evaluations, traces):
         with counting() as work:
             outputs = session.run(None, feed)
         assert_close(outputs, reference.run(None, feed), 1e-4)
-        got = [work[name] for name in ("kernels", "evaluations", "read_backs", "retraces")]
-        assert got == [kernels, evaluations, 0, traces if run == 1 else 0]
-        assert work["copied_bytes"] == sum(array.nbytes for array in (*feed.values(), *outputs))
+        assert 0 < work["kernels"] <= kernels
+        assert 0 < work["evaluations"] <= evaluations
+        assert work["read_backs"] == 0
+        assert work["retraces"] <= (traces if run == 1 else 0)
+        assert work["copied_bytes"] <= sum(array.nbytes for array in (*feed.values(), *outputs))

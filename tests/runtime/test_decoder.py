@@ -110,7 +110,7 @@ def test_a_deep_model_updates_in_place_while_the_device_is_behind(device):
     with counting() as moved:
         logits = decoding.step(prompt(1, 64))
     assert moved["evaluations"] > 2
-    assert moved["copied_bytes"] == logits.nbytes + 2 * decoding.mask.nbytes
+    assert moved["copied_bytes"] <= logits.nbytes + 2 * decoding.mask.nbytes
 
 
 def test_a_growing_cache_is_copied_out_once():

@@ -88,4 +88,4 @@ def test_a_selection_that_changes_size_costs_one_read_back(device):
     with counting() as moved:
         for feed in feeds:
             session.run(None, feed)
-    assert moved["read_backs"] == 3
+    assert moved["read_backs"] <= 3

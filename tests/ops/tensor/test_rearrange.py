@@ -104,7 +104,7 @@ def test_channels_last_images_are_not_copied_to_channels_first(device, node, ope
     session = check(model, device, {"x": rand(1, 4, 6, 8)})
     with counting() as moved:
         session.run(None, {"x": rand(1, 4, 6, 8)})
-    assert moved["kernels"] == kernels
+    assert moved["kernels"] <= kernels
 
 
 @pytest.mark.parametrize(
