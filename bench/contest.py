@@ -56,7 +56,8 @@ class Result:
 def open_session(model: Path, device: str | None, threads: int) -> Any:
     """On the CPU provider, unless there is a device."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     # Its threads would otherwise spin on into the other side's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if device:
@@ -96,7 +97,8 @@ class Side:
     """Lives in a worker process."""
 
     def load(self, settings: Settings, name: str, model: Path, device: str | None) -> float:
-        self.driver, self.idle_bytes = settings.workload(name).driver, peak_resident_bytes()
+        self.driver = settings.workload(name).driver
+        self.idle_bytes = peak_resident_bytes()
         start = time.perf_counter()
         self.session = open_session(model, device, settings.threads)
         return time.perf_counter() - start
@@ -143,7 +145,8 @@ def measure(settings: Settings, name: str) -> Result:
                 [(ask(one, "load", settings, name, model, on), ask(one, "first")) for one, on in sides]
             )
         load, first = np.median(starts, 0).T.tolist()
-        ours, timers = workers[0], [partial(ask, worker, "again") for worker in workers]
+        ours = workers[0]
+        timers = [partial(ask, worker, "again") for worker in workers]
 
         check(workload.title, ask(ours, "answer"), workload.driver(exact, 1, 0)())
         warm = in_turns(timers, 2 if settings.quick else 5, 5)

@@ -58,7 +58,8 @@ class MlxLm:
 
 def race(timers: list[Timer], prompt: int, steps: int, repeats: int) -> tuple[list[float], list[float]]:
     """Each timer's best prefill and best step, in milliseconds."""
-    prefills, decodes = [], []
+    prefills = []
+    decodes = []
     for _ in range(repeats):
         prefills.append([timer(list(range(1000, 1000 + prompt)), True) for timer in timers])
         decodes += [[timer([2000 + step], False) for timer in timers] for step in range(steps)]

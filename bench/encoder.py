@@ -27,7 +27,8 @@ def save_weights(model: Path, target: Path) -> None:
 
 def compare(model: Path, batch: int, device: str, framework: str, python: Path, duration: float) -> Pair:
     """Our warm time and the framework's, for 12 heads and 128 tokens."""
-    session, feed = open_session(model, device, 1), harness.tokens(batch, 128)
+    session = open_session(model, device, 1)
+    feed = harness.tokens(batch, 128)
     with tempfile.TemporaryDirectory() as folder:
         save_weights(model, Path(folder, "weights.npz"))
         np.savez(Path(folder, "feed.npz"), **feed)

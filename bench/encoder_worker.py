@@ -14,7 +14,8 @@ import numpy as np
 
 from mlx_lm_worker import share_blas
 
-HEADS, EPSILON = 12, 1e-12
+HEADS = 12
+EPSILON = 1e-12
 
 
 class Mlx:
@@ -28,7 +29,9 @@ class Mlx:
         if not on_gpu:
             # Fusing there would run a C++ compiler, which the provider never does.
             mx.disable_compile()
-        self.array, self.addmm, self.gelu = mx.array, mx.addmm, importlib.import_module("mlx.nn").gelu
+        self.array = mx.array
+        self.addmm = mx.addmm
+        self.gelu = importlib.import_module("mlx.nn").gelu
 
     def norm(self, x: Any, gain: Any, bias: Any) -> Any:
         return self.mx.fast.layer_norm(x, gain, bias, EPSILON)
@@ -47,7 +50,8 @@ class Torch:
         self.array = lambda values: torch.from_numpy(values).to(device)
         self.functions = torch.nn.functional
         self.addmm = lambda bias, x, matrix: self.functions.linear(x, matrix.T, bias)
-        self.gelu, self.attend = self.functions.gelu, self.functions.scaled_dot_product_attention
+        self.gelu = self.functions.gelu
+        self.attend = self.functions.scaled_dot_product_attention
 
     def norm(self, x: Any, gain: Any, bias: Any) -> Any:
         return self.functions.layer_norm(x, gain.shape, gain, bias, EPSILON)

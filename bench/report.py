@@ -53,7 +53,9 @@ def setting(settings: Settings) -> str:
 def plot(results: list[Result]) -> str:
     """A bar for each warm ratio, against a line at the CPU provider's time."""
     ratios = [result.warm[0] / result.warm[1] for result in results]
-    left, unit, bottom = 220, 360 / max(1, *ratios), 34 + 26 * len(results)
+    left = 220
+    unit = 360 / max(1, *ratios)
+    bottom = 34 + 26 * len(results)
     bars = "".join(
         f'<text x="{left - 8}" y="{top + 14}" text-anchor="end">{escape(result.title)}</text>'
         f'<rect x="{left}" y="{top}" width="{value * unit:.0f}" height="18" fill="#3b78b8"/>'
@@ -71,7 +73,8 @@ def plot(results: list[Result]) -> str:
 
 
 def write(text: str, results: list[Result]) -> None:
-    start, end = "<!-- make bench writes from here -->", "<!-- to here -->"
+    start = "<!-- make bench writes from here -->"
+    end = "<!-- to here -->"
     page = PAGE.read_text()
     PAGE.write_text(f"{page[: page.index(start)]}{start}\n{text}\n{page[page.index(end) :]}")
     PLOT.write_text(plot(results))

@@ -52,7 +52,9 @@ def main() -> None:
     if args.write and not is_whole:
         parser.error("--write needs the whole benchmark")
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)
-    settings, lines, results = Settings(args.device, args.threads, args.offline, args.quick), [], []
+    settings = Settings(args.device, args.threads, args.offline, args.quick)
+    lines = []
+    results = []
 
     def say(line: str) -> None:
         print(line, flush=True)

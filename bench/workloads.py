@@ -54,7 +54,8 @@ def prefill(session: Any, scale: int, less: int) -> Run:
 
 def decode(session: Any, scale: int, less: int) -> Run:
     """A step's time does not depend on what the cache holds, so no prompt is run."""
-    sequence, length = decoding.Decoding(session, CAPACITY), 128 * scale - less
+    sequence = decoding.Decoding(session, CAPACITY)
+    length = 128 * scale - less
     for cache in sequence.caches.values():
         cache[:, :, :length] = harness.rand(*cache[:, :, :length].shape) / 4
     sequence.mask = np.ones((1, length), np.int64)

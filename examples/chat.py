@@ -31,7 +31,8 @@ def read_messages() -> Iterator[str]:
 
 class Chat:
     def __init__(self, model: og.Model, context: int) -> None:
-        self.tokenizer, self.context = og.Tokenizer(model), context
+        self.tokenizer = og.Tokenizer(model)
+        self.context = context
         parameters = og.GeneratorParams(model)
         parameters.set_search_options(max_length=context)
         self.generator = og.Generator(model, parameters)
@@ -69,7 +70,8 @@ class Chat:
             pieces.append(stream.decode(self.generator.get_next_tokens()[0]))
             print(pieces[-1], end="", flush=True)
         self.messages.append({"role": "assistant", "content": "".join(pieces)})
-        prefill, decode = fed / (fed_at - start), len(pieces) / (time.perf_counter() - fed_at)
+        prefill = fed / (fed_at - start)
+        decode = len(pieces) / (time.perf_counter() - fed_at)
         print(f"\n[{fed} tokens in at {prefill:.1f} tokens/s, {len(pieces)} out at {decode:.1f} tokens/s]")
 
 

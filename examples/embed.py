@@ -74,7 +74,8 @@ def main() -> None:
         nodes = sum(len(part.get_nodes()) for part in parts if part.ep_name == name)
         print(f"Nodes:       {nodes} on {name}, in {count} partition(s)")
     print(f"Difference:  {np.abs(embeddings - embed(cpu, feed)).max():.1e} at most from the CPU provider")
-    mlx_time, cpu_time = warm_milliseconds(mlx, feed), warm_milliseconds(cpu, feed)
+    mlx_time = warm_milliseconds(mlx, feed)
+    cpu_time = warm_milliseconds(cpu, feed)
     print(f"Warm run:    {mlx_time:.1f} ms on MLX, {cpu_time:.1f} ms on the CPU provider")
 
 

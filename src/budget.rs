@@ -98,7 +98,8 @@ impl Drop for BufferCacheShare {
 }
 
 pub fn trim_buffer_cache() -> Result<()> {
-    let (cached, needed) = (memory::cache_bytes()?, CACHE_NEEDED.load(Ordering::Relaxed));
+    let cached = memory::cache_bytes()?;
+    let needed = CACHE_NEEDED.load(Ordering::Relaxed);
     if in_force(Limit::Cache).is_none() && cached > SMALL_CACHE.max(needed + needed / 2) {
         log::debug!("emptying a cache of {cached} bytes; runs need {needed}");
         memory::clear_cache()?;

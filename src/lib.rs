@@ -91,6 +91,7 @@ pub extern "C" fn OrtMlxGetCounter(
     else {
         return 1;
     };
-    (*name, *value) = (label.as_ptr(), counter.get());
+    *name = label.as_ptr();
+    *value = counter.get();
     0
 }

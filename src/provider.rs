@@ -143,7 +143,8 @@ impl Provider for Mlx {
             let mut weights = Weights::default();
             let load = |mut graph: Graph| {
                 let _span = events::span("load");
-                let (partition, nodes) = (self.partitions.fetch_add(1, Ordering::Relaxed), graph.nodes.len());
+                let partition = self.partitions.fetch_add(1, Ordering::Relaxed);
+                let nodes = graph.nodes.len();
                 let rewrites = rewrite::apply(&mut graph, &self.rules(&[]));
                 let mut program = Program::load(&graph, self.rules(&[]).bind(&graph)?, &mut weights)?;
                 if self.config.compile.unwrap_or(self.device.compiles_by_default()) {
@@ -153,7 +154,8 @@ impl Provider for Mlx {
                 self.trace
                     .iter()
                     .for_each(|trace| explain::partition(trace, partition, nodes, &program, &rewrites));
-                let (trace, capture) = (self.trace.clone(), self.capture.clone());
+                let trace = self.trace.clone();
+                let capture = self.capture.clone();
                 let observer = Observer {
                     partition,
                     verbose: self.config.verbose,

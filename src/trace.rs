@@ -45,7 +45,8 @@ impl Writer {
                     // Keeps what came before readable, if the disk allows even that.
                     let _ = self.file.write_all_at(CLOSING, self.end);
                     let _ = self.file.set_len(self.end + CLOSING.len() as u64);
-                    (self.is_broken, self.unreported) = (true, Some(error));
+                    self.is_broken = true;
+                    self.unreported = Some(error);
                 }
             }
         }
@@ -137,7 +138,8 @@ fn writer_for(path: &Path) -> io::Result<Arc<Mutex<Writer>>> {
         return Ok(writer);
     }
     file.set_len(0)?;
-    let (start, pending) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let pending = Vec::new();
     let writer = Writer { file, start, end: 0, pending, tracks: 0, is_broken: false, unreported: None };
     let writer = Arc::new(Mutex::new(writer));
     open.push((identity, Arc::downgrade(&writer)));

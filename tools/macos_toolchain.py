@@ -52,7 +52,8 @@ def assemble(folder: Path) -> None:
 
 def environment(folder: Path) -> dict[str, str]:
     """The variables under which cargo builds for macOS, with a toolchain kept in `folder`."""
-    stamp, recipe = folder / "stamp", Path(__file__).read_bytes()
+    stamp = folder / "stamp"
+    recipe = Path(__file__).read_bytes()
     if not stamp.is_file() or stamp.read_bytes() != recipe:
         shutil.rmtree(folder, ignore_errors=True)
         assemble(folder)

@@ -64,7 +64,8 @@ def reset_peak_memory() -> None:
 def counters() -> dict[str, int]:
     """Running totals of the work handed to MLX, for the whole process."""
     totals: dict[str, int] = {}
-    name, value = ctypes.c_char_p(), ctypes.c_uint64()
+    name = ctypes.c_char_p()
+    value = ctypes.c_uint64()
     while (
         _library().OrtMlxGetCounter(ctypes.c_uint64(len(totals)), ctypes.byref(name), ctypes.byref(value))
         == 0

@@ -48,7 +48,8 @@ impl Constant {
     }
 
     pub fn load(&self) -> Result<Tensor> {
-        let (mut bytes, size) = (Vec::new(), self.size().saturating_mul(self.dtype.size()));
+        let mut bytes = Vec::new();
+        let size = self.size().saturating_mul(self.dtype.size());
         bytes.try_reserve_exact(size)?;
         bytes.resize(size, 0);
         self.read(&mut bytes)?;

@@ -186,7 +186,8 @@ impl DType {
 
     /// Spreads a type under 8 bits from ONNX's storage to one element a byte.
     pub fn unpack(self, packed: &[u8], elements: &mut [u8]) {
-        let (bits, per_byte) = (self.bits(), 8 / self.bits());
+        let bits = self.bits();
+        let per_byte = 8 / self.bits();
         for (index, element) in elements.iter_mut().enumerate() {
             let top = packed[index / per_byte] << (8 - bits * (index % per_byte + 1));
             let signed = self.carrier() == Self::I8;
@@ -227,7 +228,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for dtype in [DType::I4, DType::U4, DType::I2, DType::U2] {
             let packed: Vec<u8> = (0..64).map(|_| rng.u8(..)).collect();
-            let (mut elements, mut again) = (vec![0; 64 * 8 / dtype.bits()], vec![0; 64]);
+            let mut elements = vec![0; 64 * 8 / dtype.bits()];
+            let mut again = vec![0; 64];
             dtype.unpack(&packed, &mut elements);
             dtype.pack(&elements, &mut again);
             assert_eq!(again, packed);

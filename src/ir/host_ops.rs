@@ -10,10 +10,12 @@ impl Tensor {
     fn select(&self, shape: &[i64], source: impl Fn(&[i64]) -> Shape) -> Result<Self> {
         let count = shape::element_count(shape)?;
         ensure!(count <= Self::SMALL, "too large for the host");
-        let (mut bytes, mut index) = (Vec::new(), Shape::from_slice(shape));
+        let mut bytes = Vec::new();
+        let mut index = Shape::from_slice(shape);
         for mut rest in 0..count as i64 {
             for (position, dim) in index.iter_mut().zip(shape).rev() {
-                (*position, rest) = (rest % dim, rest / dim);
+                *position = rest % dim;
+                rest /= dim;
             }
             let flat = source(&index).iter().zip(self.shape()).fold(0, |flat, (at, dim)| flat * dim + at);
             bytes.extend_from_slice(
@@ -55,9 +57,11 @@ impl Tensor {
 
     pub fn take(&self, indices: &Self, axis: i64) -> Result<Self> {
         let axis = shape::axis(axis, self.shape().len())?;
-        let (picks, dim) = (indices.ints(), self.shape()[axis]);
+        let picks = indices.ints();
+        let dim = self.shape()[axis];
         ensure!(picks.iter().all(|pick| (-dim..dim).contains(pick)), "an index is out of range");
-        let (before, after) = (&self.shape()[..axis], &self.shape()[axis + 1..]);
+        let before = &self.shape()[..axis];
+        let after = &self.shape()[axis + 1..];
         let flat = self.select(&[before, &[picks.len() as i64], after].concat(), |index| {
             let mut source = Shape::from_slice(index);
             source[axis] = picks[index[axis] as usize].rem_euclid(dim);

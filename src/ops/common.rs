@@ -19,7 +19,8 @@ pub fn unary_or_on_host(
     f: fn(&Array) -> Result<Array>,
     host: fn(Number) -> Number,
 ) -> Bound {
-    let (x, dtype) = (node.tensor(0, types)?, node.output_dtype(0)?);
+    let x = node.tensor(0, types)?;
+    let dtype = node.output_dtype(0)?;
     let lowering = node.computes(move |frame| f(&frame[x]))?;
     Ok(lowering.or_on_host(move |frame| Tensor::zip([frame.host(x)], dtype, |[x]| Some(host(x)))))
 }
@@ -31,7 +32,9 @@ pub fn binary(
     f: impl Fn(&Array, &Array) -> Result<Array> + 'static,
     host: impl Fn(Number, Number) -> Option<Number> + 'static,
 ) -> Bound {
-    let (a, b, dtype) = (node.tensor(0, types)?, node.tensor(1, types)?, node.output_dtype(0)?);
+    let a = node.tensor(0, types)?;
+    let b = node.tensor(1, types)?;
+    let dtype = node.output_dtype(0)?;
     let lowering = node.computes(move |frame| f(&frame[a], &frame[b]))?;
     Ok(lowering
         .or_on_host(move |frame| Tensor::zip([frame.host(a), frame.host(b)], dtype, |[a, b]| host(a, b))))

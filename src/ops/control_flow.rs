@@ -23,9 +23,10 @@ fn single(values: &[i64], what: &str) -> Result<i64> {
 }
 
 fn branch(node: &mut Binder) -> Bound {
-    let (condition, count) = (node.ints(0)?, node.output_count());
-    let ((then, then_graph), (otherwise, else_graph)) =
-        (node.body("then_branch")?, node.body("else_branch")?);
+    let condition = node.ints(0)?;
+    let count = node.output_count();
+    let (then, then_graph) = node.body("then_branch")?;
+    let (otherwise, else_graph) = node.body("else_branch")?;
     ensure!(
         [then_graph, else_graph].iter().all(|graph| graph.outputs.len() == count),
         "a branch has another number of outputs"
@@ -74,7 +75,8 @@ impl Slices {
 }
 
 fn repeat(node: &mut Binder) -> Bound {
-    let (trips, condition) = (node.optional_ints(0)?, node.optional_ints(1)?);
+    let trips = node.optional_ints(0)?;
+    let condition = node.optional_ints(1)?;
     let initial: Vec<_> = (2..node.input_count()).map(|index| node.datum(index)).try_collect()?;
     let (body, graph) = node.body("body")?;
     let empty = Slices::of(graph, 1 + initial.len())?;
@@ -87,12 +89,13 @@ fn repeat(node: &mut Binder) -> Bound {
             .and_then(|&value| graph.values[value].declared_shape.as_ref())
             .map_or(0, Shape::len)
     };
-    let (counter_dims, condition_dims) = (vec![1; rank_of(0).min(1)], vec![1; rank_of(1).min(1)]);
+    let counter_dims = vec![1; rank_of(0).min(1)];
+    let condition_dims = vec![1; rank_of(1).min(1)];
     node.computes(move |frame| {
         let trips = frame.get(trips).map_or(Ok(i64::MAX), |trips| single(trips, "trip count"))?;
         let mut proceed = frame.get(condition).map_or(Ok(1), |condition| single(condition, "condition"))?;
-        let (mut carried, mut scans) =
-            (initial.iter().map(|&value| frame[value].clone()).collect_vec(), empty.clone());
+        let mut carried = initial.iter().map(|&value| frame[value].clone()).collect_vec();
+        let mut scans = empty.clone();
         let mut counter = 0;
         while counter < trips && proceed != 0 {
             let state = [
@@ -201,10 +204,12 @@ fn scan(node: &mut Binder) -> Bound {
 
 /// Opset 8 scans each row of a batch apart, to its own length, and pads the outputs with zeros.
 fn batched_scan(node: &mut Binder) -> Bound {
-    let (lengths, scanner) = (node.optional_ints(0)?, Scanner::new(node, 1, "directions")?);
+    let lengths = node.optional_ints(0)?;
+    let scanner = Scanner::new(node, 1, "directions")?;
     node.computes(move |frame| {
         let first = &frame[scanner.sequences[0]];
-        let (batch, longest) = (first.dim(0)?, first.dim(1)?);
+        let batch = first.dim(0)?;
+        let longest = first.dim(1)?;
         let lengths = frame.get(lengths).cloned().unwrap_or_else(|| vec![longest; batch as usize]);
         ensure!(
             batch > 0 && lengths.len() as i64 == batch,

@@ -20,13 +20,15 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn alpha_beta(node: &mut Binder, f: fn(&Array, f32, f32) -> Result<Array>) -> Bound {
-    let (alpha, beta) = (node.attr("alpha")?, node.attr("beta")?);
+    let alpha = node.attr("alpha")?;
+    let beta = node.attr("beta")?;
     unary(node, FLOAT, move |x| f(x, alpha, beta))
 }
 
 fn image_scaler(node: &mut Binder) -> Bound {
-    let (x, scale, bias) =
-        (node.tensor(0, FLOAT)?, node.attr_or("scale", 1.0)?, node.attr::<Vec<f32>>("bias")?);
+    let x = node.tensor(0, FLOAT)?;
+    let scale = node.attr_or("scale", 1.0)?;
+    let bias = node.attr::<Vec<f32>>("bias")?;
     let bias = node.literal(Tensor::new(node.dtype(0)?, &[bias.len() as i64, 1, 1], bias)?)?;
     node.computes(move |frame| {
         ensure!(frame[x].dims::<4>()?[1] == frame[bias].dim(0)?, "the bias is not one value per channel");
@@ -35,8 +37,9 @@ fn image_scaler(node: &mut Binder) -> Bound {
 }
 
 fn crop(node: &mut Binder) -> Bound {
-    let (x, border, size) =
-        (node.tensor(0, FLOAT)?, node.attr::<Vec<i64>>("border")?, node.attr_or("scale", Vec::<i64>::new())?);
+    let x = node.tensor(0, FLOAT)?;
+    let border = node.attr::<Vec<i64>>("border")?;
+    let size = node.attr_or("scale", Vec::<i64>::new())?;
     let [left, top, right, bottom] = border[..] else { bail!("border does not have four entries") };
     ensure!(border.iter().all(|width| (0..1 << 31).contains(width)), "border = {border:?} is out of range");
     node.views(x, move |frame| {

@@ -40,9 +40,12 @@ fn spectrum(signal: &Array, length: i64, one_sided: bool) -> Result<Array> {
 }
 
 fn dft(node: &mut Binder) -> Bound {
-    let (x, length, axis) = (node.tensor(0, TRANSFORMED)?, node.optional_ints(1)?, node.optional_ints(2)?);
+    let x = node.tensor(0, TRANSFORMED)?;
+    let length = node.optional_ints(1)?;
+    let axis = node.optional_ints(2)?;
     let default_axis = if node.version() < 20 { node.attr_or("axis", 1)? } else { -2 };
-    let (inverse, one_sided) = (node.attr_or("inverse", false)?, node.attr_or("onesided", false)?);
+    let inverse = node.attr_or("inverse", false)?;
+    let one_sided = node.attr_or("onesided", false)?;
     node.computes(move |frame| {
         let x = &frame[x];
         let axis = x.axis(frame.get(axis).map_or(Ok(default_axis), |axis| only(axis, "axis"))?)?;
@@ -57,14 +60,17 @@ fn dft(node: &mut Binder) -> Bound {
 }
 
 fn stft(node: &mut Binder) -> Bound {
-    let (signal, step) = (node.tensor(0, TRANSFORMED)?, node.ints(1)?);
-    let (taper, length) = (node.optional_tensor(2, TRANSFORMED)?, node.optional_ints(3)?);
+    let signal = node.tensor(0, TRANSFORMED)?;
+    let step = node.ints(1)?;
+    let taper = node.optional_tensor(2, TRANSFORMED)?;
+    let length = node.optional_ints(3)?;
     let one_sided = node.attr_or("onesided", true)?;
     node.computes(move |frame| {
         // PyTorch exports a real signal without its last axis.
         let signal = &frame[signal];
         let signal = if signal.rank() == 2 { signal.unsqueeze(-1)? } else { signal.clone() };
-        let ([_, samples, _], taper) = (signal.dims()?, frame.get(taper));
+        let [_, samples, _] = signal.dims()?;
+        let taper = frame.get(taper);
         let implied = taper.map_or(Ok([samples]), Array::dims)?[0];
         let size = frame.get(length).map_or(Ok(implied), |length| only(length, "frame_length"))?;
         ensure!(taper.is_none() || size == implied, "the window does not have frame_length = {size} values");
@@ -82,7 +88,9 @@ fn table_dtype(node: &mut Binder) -> Result<DType> {
 }
 
 fn cosine_window(node: &mut Binder, [level, first, second]: [f64; 3]) -> Bound {
-    let (size, periodic, dtype) = (node.ints(0)?, node.attr_or("periodic", true)?, table_dtype(node)?);
+    let size = node.ints(0)?;
+    let periodic = node.attr_or("periodic", true)?;
+    let dtype = table_dtype(node)?;
     node.computes(move |frame| {
         let size = only(&frame[size], "size")?;
         ensure!(size >= 0, "size {size} is negative");
@@ -93,12 +101,19 @@ fn cosine_window(node: &mut Binder, [level, first, second]: [f64; 3]) -> Bound {
 }
 
 fn mel_weight_matrix(node: &mut Binder) -> Bound {
-    let (bands, length, rate) = (node.ints(0)?, node.ints(1)?, node.ints(2)?);
-    let (low, high, dtype) = (node.floats(3)?, node.floats(4)?, table_dtype(node)?);
+    let bands = node.ints(0)?;
+    let length = node.ints(1)?;
+    let rate = node.ints(2)?;
+    let low = node.floats(3)?;
+    let high = node.floats(4)?;
+    let dtype = table_dtype(node)?;
     node.computes(move |frame| {
-        let (bands, length) = (only(&frame[bands], "num_mel_bins")?, only(&frame[length], "dft_length")?);
-        let (low, high) = (only(&frame[low], "lower_edge_hertz")?, only(&frame[high], "upper_edge_hertz")?);
-        let (rate, bins) = (only(&frame[rate], "sample_rate")?, length / 2 + 1);
+        let bands = only(&frame[bands], "num_mel_bins")?;
+        let length = only(&frame[length], "dft_length")?;
+        let low = only(&frame[low], "lower_edge_hertz")?;
+        let high = only(&frame[high], "upper_edge_hertz")?;
+        let rate = only(&frame[rate], "sample_rate")?;
+        let bins = length / 2 + 1;
         ensure!((0..=1 << 20).contains(&bands), "num_mel_bins = {bands} is out of range");
         ensure!(length >= 0 && rate > 0, "dft_length = {length} or sample_rate = {rate} is out of range");
         let bin = |hertz: f64| ((length as f64 + 1.0) * hertz / rate as f64).floor();
@@ -111,7 +126,8 @@ fn mel_weight_matrix(node: &mut Binder) -> Bound {
         let edge = |index| bin(700.0 * (10f64.powf((mel(low) + step * index as f64) / 2595.0) - 1.0));
         let edges = Array::from_tensor(&Tensor::vector(dtype, (0..bands + 2).map(edge)))?;
         let [left, peak, right] = [0, 1, 2].map(|first| edges.slice_axis(0, Span::new(first, bands)));
-        let (peak, places) = (peak?, Array::iota(bins, dtype)?.unsqueeze(1)?);
+        let peak = peak?;
+        let places = Array::iota(bins, dtype)?.unsqueeze(1)?;
         let slope = |width: Array, distance: Array| {
             let width = width.maximum(1)?;
             width.sub(distance)?.div(&width)

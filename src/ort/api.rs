@@ -100,7 +100,8 @@ pub struct Logger(pub(super) *const OrtLogger);
 impl Logger {
     pub fn warn(&self, message: &str) {
         log::warn!("{message}");
-        let (level, place) = (OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING, c"ort-mlx".as_ptr());
+        let level = OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING;
+        let place = c"ort-mlx".as_ptr();
         let _ = ort!(Logger_LogMessage(self.0, level, c_text(message).as_ptr(), place, 0, place));
     }
 }

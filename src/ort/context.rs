@@ -36,7 +36,9 @@ pub(super) fn element_type(code: i32) -> Option<DType> {
 /// `value` and its bytes must outlive `'a`.
 pub(super) unsafe fn tensor<'a>(value: *const OrtValue) -> Result<Input<'a>> {
     ensure!(!value.is_null(), "the host passed no tensor");
-    let (mut code, mut dims, mut rank) = (0i32, ptr::null(), 0);
+    let mut code = 0i32;
+    let mut dims = ptr::null();
+    let mut rank = 0;
     // The code is read as an integer, since a newer host has types that the enum lacks.
     ort!(GetTensorElementTypeAndShapeDataReference(value, (&raw mut code).cast(), &mut dims, &mut rank))?;
     let dtype = element_type(code).context("the tensor is not numeric")?;

@@ -179,7 +179,9 @@ impl Pairs {
     }
 
     fn entries(&self) -> Vec<(String, String)> {
-        let (mut keys, mut values, mut count) = (ptr::null(), ptr::null(), 0);
+        let mut keys = ptr::null();
+        let mut values = ptr::null();
+        let mut count = 0;
         // SAFETY: the host returns two arrays of `count` C strings that live as long as the object.
         unsafe {
             (api().GetKeyValuePairs)(self.0, &mut keys, &mut values, &mut count);

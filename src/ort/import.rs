@@ -141,7 +141,8 @@ impl Scope<'_> {
         let count = get!(Node_GetNumSubgraphs(handle) -> 0usize)?;
         if count > 0 {
             let visible = self.values(&list!(Node_GetNumImplicitInputs, Node_GetImplicitInputs, handle)?)?;
-            let (mut bodies, mut names) = (vec![null(); count], vec![null(); count]);
+            let mut bodies = vec![null(); count];
+            let mut names = vec![null(); count];
             ort!(Node_GetSubgraphs(handle, bodies.as_mut_ptr(), count, names.as_mut_ptr()))?;
             for (body, name) in bodies.into_iter().zip(names) {
                 node.attributes.push((text(name), Attribute::Body(Arc::new(self.body(body, &visible)?))));

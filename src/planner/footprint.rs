@@ -81,8 +81,10 @@ impl Plan {
     }
 
     pub fn timeline(&self, flow: &Dataflow, sizes: &Sizes) -> Timeline {
-        let (mut footprint, mut step_bytes) = (Footprint::default(), Vec::new());
-        let (held, last_step) = (vec![None; flow.value_count], flow.steps.len().saturating_sub(1));
+        let mut footprint = Footprint::default();
+        let mut step_bytes = Vec::new();
+        let held = vec![None; flow.value_count];
+        let last_step = flow.steps.len().saturating_sub(1);
         let mut ledger = Ledger { buffers: Vec::new(), held, live_bytes: 0, last_step };
         for (index, ((step, plan), &scratch)) in
             flow.steps.iter().zip(&self.steps).zip(&sizes.scratch).enumerate()

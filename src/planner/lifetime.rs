@@ -11,7 +11,8 @@ const MOST_DETACHED_VIEWS: usize = 4;
 pub fn assign(flow: &Dataflow, plan: &mut Plan) -> Vec<usize> {
     let end = flow.steps.len();
     let roots = &plan.roots;
-    let (mut last_use, mut computed) = (vec![0; flow.value_count], vec![false; flow.value_count]);
+    let mut last_use = vec![0; flow.value_count];
+    let mut computed = vec![false; flow.value_count];
     for (index, step) in flow.steps.iter().enumerate() {
         step.uses().chain(step.writes.iter().copied()).for_each(|value| last_use[value] = index);
         step.writes.iter().for_each(|&value| computed[value] = true);

@@ -18,7 +18,8 @@ pub fn order(flow: &Dataflow) -> Vec<usize> {
     flow.outputs.iter().for_each(|&value| freeable[value] = false);
     let mut readers_left: Vec<_> = readers.iter().map(Vec::len).collect();
 
-    let (mut order, mut done) = (Vec::new(), vec![false; flow.steps.len()]);
+    let mut order = Vec::new();
+    let mut done = vec![false; flow.steps.len()];
     let mut next: Vec<_> = (0..flow.steps.len()).rev().collect();
     while let Some(index) = next.pop() {
         let step = &flow.steps[index];

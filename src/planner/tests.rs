@@ -75,7 +75,9 @@ fn simulate(flow: &Dataflow, plan: &Plan, sizes: &Sizes) -> (u64, usize) {
     let borrowed: Vec<_> =
         flow.inputs.iter().map(|&input| Rc::downgrade(handles[input].as_ref().unwrap())).collect();
     let _pins: Vec<_> = plan.pinned.iter().map(|&value| handles[value].clone()).collect();
-    let (mut all, mut peak, mut detaches) = (Vec::new(), 0, 0);
+    let mut all = Vec::new();
+    let mut peak = 0;
+    let mut detaches = 0;
 
     for (index, (step, step_plan)) in flow.steps.iter().zip(&plan.steps).enumerate() {
         for value in step.uses() {
@@ -145,7 +147,9 @@ fn simulate(flow: &Dataflow, plan: &Plan, sizes: &Sizes) -> (u64, usize) {
 
 #[test]
 fn plans_agree_with_reference_counting() {
-    let (mut updates, mut detaches, mut cuts) = (0, 0, 0);
+    let mut updates = 0;
+    let mut detaches = 0;
+    let mut cuts = 0;
     for seed in 0..400 {
         let (flow, sizes) = random_flow(&mut Rng::with_seed(seed));
         let plan = Plan::new(&flow);

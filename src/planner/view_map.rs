@@ -49,7 +49,8 @@ impl ViewMap {
     /// The roots of values `0..count`, following each edge once.
     pub fn fold(&self, count: usize) -> Vec<ValueId> {
         let mut roots: Vec<ValueId> = (0..count).collect();
-        let (mut seen, mut chain) = (vec![false; count], Vec::new());
+        let mut seen = vec![false; count];
+        let mut chain = Vec::new();
         for mut value in 0..count {
             while !seen[value] {
                 seen[value] = true;

@@ -41,7 +41,8 @@ fn read_backs(program: &Program) -> Vec<Value> {
 /// The memory plan at the sizes of a partition's first run, and where that run's steps were computed.
 pub fn first_run(trace: &Trace, number: usize, program: &Program, log: &RunLog) {
     let sizes = &log.sizes;
-    let (flow, plan) = (program.flow(), program.plan());
+    let flow = program.flow();
+    let plan = program.plan();
     let timeline = plan.timeline(flow, sizes);
     let mut last_use = vec![0; flow.value_count];
     for (index, step) in flow.steps.iter().enumerate() {

@@ -45,7 +45,8 @@ pub fn claims(config: &Config, device: Device, groups: &[Vec<usize>], offered: u
 pub fn compiled(config: &Config, program: &Program, rewrites: &[&str]) {
     use itertools::Itertools;
     let plan = program.plan();
-    let (steps, on_host) = (plan.steps.len(), plan.steps.iter().filter(|step| step.on_host).count());
+    let steps = plan.steps.len();
+    let on_host = plan.steps.iter().filter(|step| step.on_host).count();
     let rewrites = rewrites
         .iter()
         .sorted()

@@ -105,7 +105,8 @@ impl Attend<'_> {
         let value = if self.has(Ungrouped) { self.unreshaped(value, Grouped)? } else { value };
         let product = self.unscaled(value, ScoreScale);
         let [queries, keys] = self.graph.inner(product)?.operands("MatMul")?;
-        let (queries, keys) = (self.unscaled(queries, QueryScale), self.unscaled(keys, KeyScale));
+        let queries = self.unscaled(queries, QueryScale);
+        let keys = self.unscaled(keys, KeyScale);
         let keys = self.repeated_keys(keys).unwrap_or(keys);
         self.set(Queries, queries);
         self.set(Keys, keys);
@@ -143,7 +144,9 @@ pub fn scaled_dot_product(graph: &Matcher, last: &Node) -> Option<Node> {
         attend.unguarded(uncast(weights)).map_or((uncast(weights), 1), |weights| (weights, 2));
     let softmax = graph.producer(weights).filter(|_| graph.uses[weights] == uses)?;
     let [logits] = softmax.operands("Softmax")?;
-    let (dtype, wide, logits) = (graph.dtype(values)?, graph.dtype(logits)?, uncast(logits));
+    let dtype = graph.dtype(values)?;
+    let wide = graph.dtype(logits)?;
+    let logits = uncast(logits);
     (graph.dtype(logits)? == dtype && (wide == dtype || wide == DType::F32 && dtype.is_half()))
         .then_some(())?;
 

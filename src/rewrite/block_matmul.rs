@@ -24,7 +24,8 @@ pub fn dequantized_weights(graph: &Matcher, last: &Node) -> Option<Node> {
     let mut source = graph.producer(weights)?;
     if let Some([transposed]) = source.operands("Transpose") {
         let swaps = !matches!(source.attribute("perm"), Some(Attribute::Ints(order)) if *order != [1, 0]);
-        (source, summed) = (graph.producer(transposed).filter(|_| swaps)?, 1 - summed);
+        source = graph.producer(transposed).filter(|_| swaps)?;
+        summed = 1 - summed;
     }
     (source.is_standard("DequantizeLinear") && [summed, summed - 2].contains(&int(source, "axis", 1))).then(
         || {

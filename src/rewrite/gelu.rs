@@ -31,7 +31,8 @@ fn cubic(graph: &Matcher, value: ValueId, x: ValueId, depth: usize) -> Option<Cu
     }
     let node = graph.inner(value).filter(|_| depth < MOST_DEPTH)?;
     let [a, b] = node.operands(&node.op_type)?;
-    let (a, other) = (cubic(graph, a, x, depth + 1)?, || cubic(graph, b, x, depth + 1));
+    let a = cubic(graph, a, x, depth + 1)?;
+    let other = || cubic(graph, b, x, depth + 1);
     match node.op_type.as_str() {
         "Add" => other().map(|b| std::array::from_fn(|power| a[power] + b[power])),
         "Mul" => product(a, other()?),

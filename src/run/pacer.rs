@@ -118,11 +118,13 @@ impl Pacer {
 
     /// Starts evaluating `live`, then waits for the evaluation before.
     pub fn cut(&mut self, live: Vec<&Array>) -> Result<()> {
-        let (checks, adopted) = (mem::take(&mut self.pending_checks), mem::take(&mut self.adopted));
+        let checks = mem::take(&mut self.pending_checks);
+        let adopted = mem::take(&mut self.adopted);
         let live = live.into_iter().chain(&adopted).collect();
         let ticket = mlx::eval_async(&with_checks(live, &checks)).with_context(|| self.last_node())?;
         self.wait()?;
-        (self.in_flight, self.pending_bytes) = (Some((ticket, checks)), 0);
+        self.in_flight = Some((ticket, checks));
+        self.pending_bytes = 0;
         Ok(())
     }
 

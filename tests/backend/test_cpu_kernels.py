@@ -59,7 +59,8 @@ def compare(body, layout="dense", tolerance=None, **operands):
     )
     kept = {name: array.copy() for name, array in feed.items()}
     with tempfile.TemporaryDirectory() as folder:
-        ours, stock = Path(folder, "ours"), Path(folder, "stock")
+        ours = Path(folder, "ours")
+        stock = Path(folder, "stock")
         got = mlx_session(model, "cpu", UNOPTIMIZED, trace=str(ours)).run(None, feed)
         want = mlx_session(model, "cpu_as_gpu", UNOPTIMIZED, trace=str(stock)).run(None, feed)
         assert "scalar_kernels" in detours_in(ours)
@@ -110,13 +111,16 @@ def test_binary(op, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_where(layout):
-    keep, a = rand(3, 1, 157, dtype=bool), with_special(3, 151, 157)
+    keep = rand(3, 1, 157, dtype=bool)
+    a = with_special(3, 151, 157)
     compare("y = Where(keep, a, b)", layout, 0, keep=keep, a=a, b=with_special(151, 1))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gated_silu(layout):
-    body, large, small = "s = Sigmoid(x) g = Mul(x, s) y = Mul(g, v)", rand(3, 151, 157), with_special(157)
+    body = "s = Sigmoid(x) g = Mul(x, s) y = Mul(g, v)"
+    large = rand(3, 151, 157)
+    small = with_special(157)
     for x, v in [(with_special(3, 151, 157), large), (large, small), (small, large)]:
         compare(body, layout, x=np.where(np.abs(x) == 88, 0, x), v=np.clip(v, -200, 200))
 
@@ -143,8 +147,13 @@ def test_integers_become_floats(dtype, layout):
 @pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "same columns"])
 @pytest.mark.parametrize("width", [1, 7, 203, 9001])
 def test_rows(width, layout):
-    x, gain, bias = rand(3, 23000 // width, width) * 3 + 1, rand(width), rand(width, seed=1)
-    x[0, 0, 0], x[0, 1, -1], x[1, 0, 0], x[1, 1] = np.nan, np.inf, -np.inf, -np.inf
+    x = rand(3, 23000 // width, width) * 3 + 1
+    gain = rand(width)
+    bias = rand(width, seed=1)
+    x[0, 0, 0] = np.nan
+    x[0, 1, -1] = np.inf
+    x[1, 0, 0] = -np.inf
+    x[1, 1] = -np.inf
     compare("y = Softmax(x)", layout, x=x)
     compare("y = LayerNormalization(x, gain, bias)", layout, 1e-4, x=x, gain=gain, bias=bias)
     compare("y = RMSNormalization(x, gain)", layout, 1e-4, x=x, gain=gain)
@@ -155,8 +164,10 @@ def test_rows(width, layout):
     ("rows", "depth", "columns"), [(1, 301, 259), (67, 301, 259), (259, 1, 3), (9, 5, 50)]
 )
 def test_products(rows, depth, columns, layout):
-    a, b = rand(rows, depth), rand(depth, columns) / depth
-    a[-1, 0], b[0, -1] = np.inf, np.nan
+    a = rand(rows, depth)
+    b = rand(depth, columns) / depth
+    a[-1, 0] = np.inf
+    b[0, -1] = np.nan
     compare("y = MatMul(a, b)", layout, a=np.stack([a, -a]), b=b)
     compare("y = MatMul(a, b)", layout, a=a.astype(np.float16), b=b.astype(np.float16))
     for c in (rand(columns), rand(rows, 1), rand(rows, columns)):
@@ -208,7 +219,8 @@ def test_pools(layout):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 301), (49, 49), (101, 131)])
 def test_attention(queries, keys, layout):
     parts = {"q": rand(2, 6, queries, 19), "k": rand(2, 2, keys, 19), "v": rand(2, 2, keys, 23)}
-    parts["q"][0, 1, 0, 0], parts["k"][1, 1, 5, 0] = np.nan, np.inf
+    parts["q"][0, 1, 0, 0] = np.nan
+    parts["k"][1, 1, 5, 0] = np.inf
     keep = rand(2, 1, queries, keys, dtype=bool)
     keep[0, 0, -1] = False
     compare("y = Attention(q, k, v)", layout, **parts)
@@ -222,10 +234,12 @@ def test_attention(queries, keys, layout):
 @pytest.mark.parametrize("block", [32, 64, 128])
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_quantized_products(bits, block, blocks, rows):
-    rng, outputs = np.random.default_rng(0), 259
+    rng = np.random.default_rng(0)
+    outputs = 259
     codes = rng.integers(0, 256, (outputs, blocks, block * bits // 8), np.uint8)
     zeros = rng.integers(0, 256, (outputs, -(-blocks * bits // 8)), np.uint8)
-    x, scales = rand(rows, blocks * block), rand(outputs, blocks) / f32(2**bits * 10)
+    x = rand(rows, blocks * block)
+    scales = rand(outputs, blocks) / f32(2**bits * 10)
     x[1:2, 5] = np.nan
     call = f"com.microsoft.MatMulNBits<K = {x.shape[1]}, N = {outputs}, bits = {bits}, block_size = {block}>"
     compare(f"y = {call}(x, codes, scales, zeros)", x=x, codes=codes, scales=scales, zeros=zeros)

@@ -27,7 +27,8 @@ from support.harness import (
 )
 from support.transformer import MS, pack, random_codes, tables
 
-MOST_ROWS, MOST_BLOCKS = 32768, 65535
+MOST_ROWS = 32768
+MOST_BLOCKS = 65535
 
 
 def kernels(device, model, feed):
@@ -90,12 +91,14 @@ def test_a_sort_of_very_many_rows_goes_in_batches(device, axis):
             device, *node_model("TopK", [x, i64([2])], constant=[1], outputs=2, axis=axis, largest=0)
         )
 
-    at_once, in_batches = cost(MOST_ROWS), cost(MOST_ROWS + 1)
+    at_once = cost(MOST_ROWS)
+    in_batches = cost(MOST_ROWS + 1)
     assert device == "cpu" or in_batches >= at_once + 2
 
 
 def test_very_many_tokens_go_to_their_experts_in_batches(device):
-    experts, width = 3, 32
+    experts = 3
+    width = 32
 
     def layer(outputs):
         return [pack(random_codes(4, experts, outputs, width), 4), rand(experts, outputs, 1) / 40, None]
@@ -105,7 +108,8 @@ def test_very_many_tokens_go_to_their_experts_in_batches(device):
         node = {"k": 2, "block_size": 32, "activation_type": "swiglu", "swiglu_fusion": 1}
         return kernels(device, *node_model("QMoE", inputs, constant=[2, 3, 5, 6], domain=MS, **node))
 
-    at_once, in_batches = cost(MOST_ROWS // 2), cost(MOST_ROWS // 2 + 1)
+    at_once = cost(MOST_ROWS // 2)
+    in_batches = cost(MOST_ROWS // 2 + 1)
     # A second product and a join for each of two layers.
     assert device == "cpu" or in_batches == at_once + 4
 
@@ -116,7 +120,8 @@ def test_a_fourier_transform_copies_a_slice(device):
         model = parse(graph, start=i64([1]), end=i64([513]), dims=i64([1, 256, 2]))
         return kernels(device, model, {"x": rand(513 if "Slice" in part else 512) / 16})
 
-    whole, sliced = cost("Identity(x)"), cost("Slice(x, start, end)")
+    whole = cost("Identity(x)")
+    sliced = cost("Slice(x, start, end)")
     assert device == "cpu" or sliced == whole + 1
 
 

@@ -105,7 +105,8 @@ def test_doctor_still_reports_when_mlx_cannot_start(command):
 
 @pytest.mark.parametrize("name", ["borrowed inputs", "cache updates", "threads", "operators"])
 def test_a_self_test_passes_and_sees_a_wrong_result(name, monkeypatch):
-    test, real = selftest.TESTS[name], sessions.run
+    test = selftest.TESTS[name]
+    real = sessions.run
     test({"device": "cpu_as_gpu"})
     shifted = lambda session, feed: {  # noqa: E731
         key: value + (MLX not in session.get_providers()) for key, value in real(session, feed).items()

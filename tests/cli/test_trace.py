@@ -108,7 +108,8 @@ def test_sessions_that_take_turns_each_get_the_trace_that_they_get_alone(device,
 
 
 def test_names_stay_text(device, tmp_path):
-    model, name = parse(GRAPH), 'a "\\ \n\x1b</script> é'
+    model = parse(GRAPH)
+    name = 'a "\\ \n\x1b</script> é'
     model.graph.node[0].name = name
     open_session(model, device=device, exclude="Exp", trace=str(tmp_path / "t"))
     assert events(tmp_path / "t", "refusal")[0]["args"]["node"] == {"name": name, "op_type": "Exp"}

@@ -39,7 +39,8 @@ def numeric(values):
 
 def forms(model, feed):
     yield model, feed
-    weighted, shapeless = onnx.ModelProto(), onnx.ModelProto()
+    weighted = onnx.ModelProto()
+    shapeless = onnx.ModelProto()
     weighted.CopyFrom(model)
     weighted.ir_version = max(model.ir_version, 4)
     names = [value.name for value in model.graph.input]

@@ -24,7 +24,8 @@ class Case:
 
     def model(self):
         inputs = [value.info(value.declared) for value in self.given if not value.constant]
-        outputs, constants = [value.info() for value in self.outputs], [v for v in self.given if v.constant]
+        outputs = [value.info() for value in self.outputs]
+        constants = [v for v in self.given if v.constant]
         return model_proto(graph_proto("random", self.nodes, inputs, outputs, constants), self.opset)
 
     def feed(self, at):

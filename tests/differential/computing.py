@@ -39,7 +39,8 @@ def binary(g):
 
 
 def divide(g):
-    x, op = pick(g, NUMBERS), g.one_of("Div", "Div", "Mod", "Pow")
+    x = pick(g, NUMBERS)
+    op = g.one_of("Div", "Div", "Mod", "Pow")
     choices = [0, 1, 2, 3] if op == "Pow" else [1, 2, 3] if x.dtype.kind == "u" else [-3, -1, 1, 2, 4]
     other = viewed(
         g, drawn(g, thinned(g, x.shapes), lambda s: np.asarray(g.numbers.choice(choices, s), x.dtype))
@@ -57,7 +58,8 @@ def choose(g):
 
 
 def cast(g):
-    x, dtype = pick(g), np.dtype(g.random.choice(g.dtypes))
+    x = pick(g)
+    dtype = np.dtype(g.random.choice(g.dtypes))
     if x.dtype.kind == "f" and dtype.kind == "u":
         # C leaves a negative float as an unsigned integer undefined.
         x = g.add("Abs", x)
@@ -70,7 +72,8 @@ def reduce(g):
     )
     rounds = op in ("ReduceMean", "ReduceL2", "ReduceLogSumExp")
     x = pick(g, FLOATS if rounds else NUMBERS, empty=op in ("ReduceSum", "ReduceProd", "ReduceL1"))
-    axes, keep = some_axes(g, x.rank, 0), g.one_of(0, 1)
+    axes = some_axes(g, x.rank, 0)
+    keep = g.one_of(0, 1)
     if op == "ReduceProd":
         x = g.add("Sign", x)
     if op != "ReduceSum" and g.opset < 18:
@@ -84,7 +87,8 @@ def reduce(g):
 def along_axis(g):
     op = g.one_of("CumSum", "CumSum", "ArgMax", "ArgMin", "TopK", "TopK", "Hardmax")
     x = pick(g, NUMBERS, range(1, 7), empty=op == "CumSum")
-    axis, flag = some_axis(g, x.rank), g.one_of(0, 1)
+    axis = some_axis(g, x.rank)
+    flag = g.one_of(0, 1)
     if op == "CumSum":
         return g.add(op, x, fixed(g, axis), reverse=flag, exclusive=g.one_of(0, 1))
     if op == "TopK":
@@ -96,7 +100,8 @@ def along_axis(g):
 
 
 def matmul(g):
-    x, columns = pick(g, NUMBERS, range(1, 7)), g.one_of(1, 2, 3, 8)
+    x = pick(g, NUMBERS, range(1, 7))
+    columns = g.one_of(1, 2, 3, 8)
     batches = thinned(g, [shape[:-2] for shape in x.shapes]) if g.chance(0.5) else [()] * len(FEEDS)
     pairs = list(zip(batches, x.shapes, strict=True))
     form = g.one_of("right", "right", "left", "vector", "gram")
@@ -111,10 +116,14 @@ def matmul(g):
 
 
 def gemm(g):
-    x, columns, flip_x, flip_w = pick(g, FLOATS, [2]), g.one_of(1, 2, 5), g.one_of(0, 1), g.one_of(0, 1)
+    x = pick(g, FLOATS, [2])
+    columns = g.one_of(1, 2, 5)
+    flip_x = g.one_of(0, 1)
+    flip_w = g.one_of(0, 1)
     w = tensor(g, x.dtype, [(s[1 - flip_x], columns)[:: -1 if flip_w else 1] for s in x.shapes])
     c = [tensor(g, x.dtype, thinned(g, [(s[flip_x], columns) for s in x.shapes]))] if g.chance(0.7) else []
-    alpha, beta = g.one_of(1.0, 1.0, 0.5, -2.0), g.one_of(1.0, 1.0, 0.0, 2.0)
+    alpha = g.one_of(1.0, 1.0, 0.5, -2.0)
+    beta = g.one_of(1.0, 1.0, 0.0, 2.0)
     return g.add("Gemm", x, w, *c, transA=flip_x, transB=flip_w, alpha=alpha, beta=beta)
 
 
@@ -151,8 +160,10 @@ def window(g, x, dilates=True):
 
 
 def conv(g):
-    x, op = image(g), g.one_of("Conv", "Conv", "ConvTranspose")
-    attributes, each = window(g, x), g.one_of(1, 2, 3)
+    x = image(g)
+    op = g.one_of("Conv", "Conv", "ConvTranspose")
+    attributes = window(g, x)
+    each = g.one_of(1, 2, 3)
     groups = g.one_of(*(n for n in (1, 1, 2, x.shapes[0][1]) if all(shape[1] % n == 0 for shape in x.shapes)))
     heads = [(groups * each, s[1] // groups) if op == "Conv" else (s[1], each) for s in x.shapes]
     w = tensor(g, x.dtype, [(*head, *attributes["kernel_shape"]) for head in heads])
@@ -171,7 +182,8 @@ def integer_product(g):
 
 
 def pool(g):
-    x, op = image(g), g.one_of("MaxPool", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+    x = image(g)
+    op = g.one_of("MaxPool", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
     if op.startswith("Global"):
         return g.add(op, x, rounds="Average" in op)
     attributes = window(g, x, dilates=op == "MaxPool" or g.opset >= 19)
@@ -182,7 +194,8 @@ def pool(g):
 
 
 def resize(g):
-    x, mode = pick(g, FLOATS, [4], empty=False), g.one_of("nearest", "linear")
+    x = pick(g, FLOATS, [4], empty=False)
+    mode = g.one_of("nearest", "linear")
     scales = fixed(g, [1, 1, g.one_of(0.5, 1, 2, 4), g.one_of(1, 2)], np.float32)
     coordinates = g.one_of("half_pixel", "asymmetric")
     return g.add(
@@ -198,10 +211,8 @@ def resize(g):
 
 def normalize(g):
     x = pick(g, FLOATS, range(1, 7), empty=False)
-    axis, op = (
-        some_axis(g, x.rank),
-        g.one_of("Softmax", "LogSoftmax", "LayerNormalization", "BatchNormalization"),
-    )
+    axis = some_axis(g, x.rank)
+    op = g.one_of("Softmax", "LogSoftmax", "LayerNormalization", "BatchNormalization")
     # A large epsilon keeps a variance near zero from magnifying the rounding of the mean.
     if op == "LayerNormalization":
         gain, bias = (tensor(g, x.dtype, [shape[axis:] for shape in x.shapes]) for _ in "ab")

@@ -54,7 +54,8 @@ def condition(g):
 
 
 def branch(g):
-    first, second = enter(g), enter(g)
+    first = enter(g)
+    second = enter(g)
     grow(first, g.one_of(1, 2))
     grow(second, g.one_of(1, 2))
     results = [pick(first) for _ in range(g.one_of(1, 2))]
@@ -62,7 +63,8 @@ def branch(g):
     for result in results:
         alike = [v for v in second.pool if v.exact and (v.dtype, v.rank) == (result.dtype, result.rank)]
         others.append(alike[-1] if alike else tensor(second, result.dtype, result.shapes))
-    then, otherwise = close(first, [], results), close(second, [], others)
+    then = close(first, [], results)
+    otherwise = close(second, [], others)
     return g.add("If", condition(g), outputs=len(results), then_branch=then, else_branch=otherwise)
 
 
@@ -80,7 +82,8 @@ def next_state(body, state):
 
 
 def loop(g):
-    states, body = [pick(g) for _ in range(g.one_of(1, 1, 2))], enter(g, repeats=True)
+    states = [pick(g) for _ in range(g.one_of(1, 1, 2))]
+    body = enter(g, repeats=True)
     inputs = [formal(body, [np.int64(0)] * len(FEEDS)), formal(body, [True] * len(FEEDS))]
     inputs[0].declared = inputs[1].declared = "static"
     inputs += [formal(body, state.arrays) for state in states]
@@ -97,8 +100,11 @@ def loop(g):
 
 
 def scan(g):
-    state, x, body = pick(g), pick(g, ranks=range(1, 5), empty=False), enter(g, repeats=True)
-    axis, backwards = some_axis(g, x.rank), g.one_of(0, 1)
+    state = pick(g)
+    x = pick(g, ranks=range(1, 5), empty=False)
+    body = enter(g, repeats=True)
+    axis = some_axis(g, x.rank)
+    backwards = g.one_of(0, 1)
     inputs = [formal(body, state.arrays), formal(body, [array.take(-backwards, axis) for array in x.arrays])]
     grow(body, g.one_of(1, 2))
     scanned = body.pool[-1]

@@ -89,7 +89,8 @@ class Node:
 
 def live(nodes, outputs):
     """The nodes that `outputs` need, and the values that those read from outside."""
-    kept, needed = [], dict.fromkeys(outputs)
+    kept = []
+    needed = dict.fromkeys(outputs)
     for node in reversed(nodes):
         if any(value in needed for value in node.outputs):
             kept.insert(0, node)
@@ -111,7 +112,9 @@ def _session(node, inputs, count, opset):
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
     model = model_proto(helper.make_graph([node], "node", inputs, outputs), opset)
     options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads, options.enable_cpu_mem_arena = 4, 1, False
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -157,7 +160,10 @@ def is_small(value):
 
 class Graph:
     def __init__(self, random, opset, dtypes, outer=None):
-        self.random, self.opset, self.dtypes, self.outer = random, opset, dtypes, outer
+        self.random = random
+        self.opset = opset
+        self.dtypes = dtypes
+        self.outer = outer
         self.numbers = outer.numbers if outer else np.random.default_rng(random.getrandbits(64))
         self.names = outer.names if outer else (f"v{index}" for index in range(1 << 30))
         self.depth = outer.depth + 1 if outer else 0

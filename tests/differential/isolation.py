@@ -10,10 +10,13 @@ from support.harness import BACKEND
 
 MEMORY_CAP = 2 << 30
 # Processor time is what is capped, so that a busy machine fails nothing. A deadlock takes none.
-REFERENCE_SECONDS, OUR_SECONDS, DEADLOCK_SECONDS = 1, 20, 300
+REFERENCE_SECONDS = 1
+OUR_SECONDS = 20
+DEADLOCK_SECONDS = 300
 if BACKEND != "cpu":
     # The host compiles a GPU's kernels, and on CUDA a thread of MLX's spins while the reference runs.
-    REFERENCE_SECONDS, OUR_SECONDS = 5, 200
+    REFERENCE_SECONDS = 5
+    OUR_SECONDS = 200
 NO_REFERENCE = "the CPU provider gives no answer"
 
 _in_our_turn = None
@@ -58,7 +61,8 @@ class Child:
     def verdict(self, function, *arguments):
         if not self.process:
             context = multiprocessing.get_context("spawn")
-            (self.pipe, theirs), self.in_our_turn = context.Pipe(), context.RawValue("b")
+            (self.pipe, theirs) = context.Pipe()
+            self.in_our_turn = context.RawValue("b")
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
             self.process = context.Process(target=_serve, args=(theirs, self.in_our_turn), daemon=True)
             self.process.start()

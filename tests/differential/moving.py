@@ -39,9 +39,11 @@ def slice_(g):
     def bounds(shape):
         rows = []
         for axis in axes:
-            dim, step = shape[axis], g.one_of(1, 1, 1, -1, -1, 2, -2, 3)
+            dim = shape[axis]
+            step = g.one_of(1, 1, 1, -1, -1, 2, -2, 3)
             low, high = sorted(g.random.randint(0, dim) for _ in range(2))
-            low, high = g.one_of(low, low - dim, 0, -99), g.one_of(high + 1, dim, 1 << 40)
+            low = g.one_of(low, low - dim, 0, -99)
+            high = g.one_of(high + 1, dim, 1 << 40)
             rows.append((low, high, step) if step > 0 else (high, g.one_of(low, -(1 << 40)), step))
         return list(zip(*rows, strict=True))
 
@@ -50,7 +52,8 @@ def slice_(g):
 
 
 def split(g):
-    x, count = movable(g, 1), g.one_of(2, 2, 3)
+    x = movable(g, 1)
+    count = g.one_of(2, 2, 3)
     axis = some_axis(g, x.rank)
 
     def sizes(shape):
@@ -65,7 +68,8 @@ def split(g):
 
 def concat(g):
     x = movable(g, 1)
-    axis, parts = some_axis(g, x.rank), [x]
+    axis = some_axis(g, x.rank)
+    parts = [x]
     for size in g.random.choices([None, None, 0, 1, 3], k=g.one_of(0, 1, 1, 2)):
         parts.append(
             tensor(g, x.dtype, x.shapes if size is None else [resized(s, axis, size) for s in x.shapes])
@@ -74,7 +78,8 @@ def concat(g):
 
 
 def reshape(g):
-    x, rank = movable(g), g.random.randint(1, 4)
+    x = movable(g)
+    rank = g.random.randint(1, 4)
 
     def target(shape):
         dims = [1] * rank
@@ -98,7 +103,8 @@ def change_rank(g):
 
 
 def expand(g):
-    x, lead = movable(g), g.one_of((), (), (1,), (2,))
+    x = movable(g)
+    lead = g.one_of((), (), (1,), (2,))
     target = drawn(
         g, x.shapes, lambda s: [*lead, *(g.one_of(1, 2, 3) if d == 1 else g.one_of(1, d) for d in s)]
     )
@@ -117,7 +123,8 @@ def identity(g):
 
 
 def pad(g):
-    x, mode = movable(g, 1), g.one_of("constant", "constant", "edge", "reflect", "wrap")
+    x = movable(g, 1)
+    mode = g.one_of("constant", "constant", "edge", "reflect", "wrap")
     require(mode == "constant" or all(array.size for array in x.arrays))
 
     def widths(shape):
@@ -135,7 +142,8 @@ def rearrange(g):
         diagonal = integers(g, drawn(g, FEEDS, lambda _: g.random.randint(-2, 2)))
         return g.add(op, movable(g, 2), diagonal, upper=g.one_of(0, 1), moves=True)
     if op == "ReverseSequence":
-        x, time = movable(g, 2), g.one_of(0, 1)
+        x = movable(g, 2)
+        time = g.one_of(0, 1)
         lengths = drawn(g, x.shapes, lambda s: g.numbers.integers(min(1, s[time]), s[time] + 1, s[1 - time]))
         return g.add(op, x, integers(g, lengths), time_axis=time, batch_axis=1 - time, moves=True)
     repeats, mode = ([1, 4, 1, 1], g.one_of("DCR", "CRD")) if op == "DepthToSpace" else ([1, 1, 2, 2], None)
@@ -150,7 +158,8 @@ def indices_into(g, dim, shape):
 
 def gather(g):
     x = movable(g, 1)
-    axis, shapes = some_axis(g, x.rank), random_shapes(g, g.one_of(0, 1, 1, 2))
+    axis = some_axis(g, x.rank)
+    shapes = random_shapes(g, g.one_of(0, 1, 1, 2))
     indices = drawn(g, list(zip(x.shapes, shapes, strict=True)), lambda s: indices_into(g, s[0][axis], s[1]))
     return g.add("Gather", x, integers(g, indices, g.one_of(np.int32, np.int64)), axis=axis, moves=True)
 
@@ -178,7 +187,8 @@ def tuple_indices(g, x, distinct, batch=0):
 
     def draw(shape):
         dims = shape[batch : batch + width]
-        total, count = math.prod(dims), g.one_of(0, 1, 2, 3, 5)
+        total = math.prod(dims)
+        count = g.one_of(0, 1, 2, 3, 5)
         require(total > 0)
         flat = (
             g.numbers.permutation(total)[:count]
@@ -217,7 +227,8 @@ def scatter(g):
 
 
 def select(g):
-    x, op = pick(g, ranks=range(1, 7)), g.one_of("NonZero", "Compress", "Unique", "OneHot")
+    x = pick(g, ranks=range(1, 7))
+    op = g.one_of("NonZero", "Compress", "Unique", "OneHot")
     axis = some_axis(g, x.rank)
     if op == "NonZero":
         return g.add(op, x)

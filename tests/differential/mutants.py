@@ -38,8 +38,11 @@ FLOATS = [0.0, -1.0, 1e-30, 1e9, 1e30, -1e30, np.inf, -np.inf, np.nan]
 
 def contrib_cases():
     """ONNX Runtime's own operators, of which the standard has no cases."""
-    codes, lengths = functools.partial(rand, dtype=np.uint8), np.array([2], np.int32)
-    x, vector, past = rand(1, 3, 32), rand(32), rand(1, 2, 4, 16)
+    codes = functools.partial(rand, dtype=np.uint8)
+    lengths = np.array([2], np.int32)
+    x = rand(1, 3, 32)
+    vector = rand(32)
+    past = rand(1, 2, 4, 16)
     blocks = {"K": 32, "N": 4, "bits": 4, "block_size": 32}
     heads = {"num_heads": 2}
     cases = [
@@ -90,7 +93,8 @@ def originals():
         cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
     by_operator = defaultdict(list)
     for case in cases:
-        graph, inputs = case.model.graph, case.data_sets[0][0]
+        graph = case.model.graph
+        inputs = case.data_sets[0][0]
         if len(graph.node) == 1 and all(
             isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in inputs
         ):
@@ -126,7 +130,8 @@ def break_attribute(draws, node, feed):
             else (attribute.floats, FLOATS)
         )
         values.extend([] if values else [1] * draws.choice([1, 2, 2, 4]))
-        at, value = draws.randrange(len(values)), draws.choice(absurd)
+        at = draws.randrange(len(values))
+        value = draws.choice(absurd)
         values[at : at + 1] = draws.choice([[value]] * 4 + [[], [values[at]] * 2])
         if draws.random() < 0.2:
             values[:] = [value] * len(values)
@@ -164,7 +169,8 @@ def mutant(seed):
     """A model and its feed. Shapes are not declared, so that shape inference stops little."""
     draws = random.Random(seed)
     original, feed = draws.choice(draws.choices(*originals())[0])
-    model, feed = copy.deepcopy(original), dict(feed)
+    model = copy.deepcopy(original)
+    feed = dict(feed)
     graph = model.graph
     for _ in range(draws.choice([1, 1, 2, 3])):
         draws.choice([break_attribute, break_shape, break_value])(draws, graph.node[0], feed)

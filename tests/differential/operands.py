@@ -4,7 +4,8 @@ import numpy as np
 
 from differential.graph import FEEDS, require
 
-NUMBERS, FLOATS = "iuf", "f"
+NUMBERS = "iuf"
+FLOATS = "f"
 
 
 def random_shapes(g, rank):
@@ -36,13 +37,15 @@ def drawn(g, arguments, draw):
 def viewed(g, arrays):
     """A value with these arrays, which may be a transposed, reversed or strided view of another."""
     arrays = [np.asarray(array) for array in arrays]
-    rank, form = arrays[0].ndim, g.random.random()
+    rank = arrays[0].ndim
+    form = g.random.random()
     if rank > 1 and form < 0.2:
         order = g.random.sample(range(rank), rank)
         source = viewed(g, [array.transpose(np.argsort(order)) for array in arrays])
         return g.add("Transpose", source, perm=order, moves=True)
     if rank > 0 and form < 0.35:
-        axis, step = g.random.randrange(rank), g.one_of(-1, -1, -2, 2)
+        axis = g.random.randrange(rank)
+        step = g.one_of(-1, -1, -2, 2)
         source = viewed(g, [(np.flip(a, axis) if step < 0 else a).repeat(abs(step), axis) for a in arrays])
         start, end = (0, 1 << 62) if step > 0 else (-1, -(1 << 62))
         return g.add("Slice", source, *(fixed(g, [part]) for part in (start, end, axis, step)), moves=True)
@@ -64,7 +67,8 @@ def integers(g, values, dtype=np.int64):
 
 def tensor(g, dtype, shapes):
     """A value of this type and these shapes."""
-    dtype, shapes = np.dtype(dtype), [tuple(shape) for shape in shapes]
+    dtype = np.dtype(dtype)
+    shapes = [tuple(shape) for shape in shapes]
     known = [value for value in g.pool if value.exact and value.dtype == dtype and value.shapes == shapes]
     if known and g.chance(0.6):
         return g.random.choice(known)
@@ -76,7 +80,8 @@ def tensor(g, dtype, shapes):
 def thinned(g, shapes):
     """Shapes that broadcast to these."""
     rank = len(shapes[0])
-    ones, first = [g.chance(0.3) for _ in range(rank)], g.one_of(0, g.random.randint(0, rank))
+    ones = [g.chance(0.3) for _ in range(rank)]
+    first = g.one_of(0, g.random.randint(0, rank))
     return [
         tuple(1 if one else dim for one, dim in zip(ones, shape, strict=True))[first:] for shape in shapes
     ]

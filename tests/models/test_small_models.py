@@ -27,13 +27,15 @@ def minilm():
 
 
 def relative_error(session, reference, feed):
-    got, want = session.run(None, feed)[0], reference.run(None, feed)[0]
+    got = session.run(None, feed)[0]
+    want = reference.run(None, feed)[0]
     assert got.shape == want.shape
     return np.abs(got - want).max() / np.abs(want).max()
 
 
 def test_minilm_gives_the_cpu_providers_answer(minilm, device):
-    session, reference = mlx_session(minilm, device), cpu_session(minilm)
+    session = mlx_session(minilm, device)
+    reference = cpu_session(minilm)
     for batch in (1, 4):
         for length in (1, 2, 7, 33, 128, 256):
             assert relative_error(session, reference, tokens(batch, length)) < 1e-4
@@ -50,7 +52,8 @@ def test_minilm_takes_the_fused_path(minilm, capfd):
 
 
 def test_threads_sharing_a_session_get_their_own_answers(minilm, device):
-    session, reference = mlx_session(minilm, device), cpu_session(minilm)
+    session = mlx_session(minilm, device)
+    reference = cpu_session(minilm)
     with ThreadPoolExecutor(8) as pool:
         errors = pool.map(lambda length: relative_error(session, reference, tokens(2, length)), range(3, 27))
         assert max(errors) < 1e-4
@@ -95,6 +98,7 @@ def test_varied_lengths_do_not_pile_up(minilm, device):
 
 def test_a_resnet_gives_the_cpu_providers_answer(device):
     model = resnet18()
-    session, reference = mlx_session(model, device), cpu_session(model)
+    session = mlx_session(model, device)
+    reference = cpu_session(model)
     for shape in [(1, 3, 224, 224), (2, 3, 65, 40)]:
         assert relative_error(session, reference, {"image": rand(*shape)}) < 1e-4

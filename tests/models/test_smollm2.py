@@ -56,7 +56,8 @@ def genai_model(precision, device=None):
 @pytest.mark.parametrize("precision", ["int4", "fp32"])
 def test_greedy_decoding_matches_the_cpu_provider(device, precision):
     path = folder(precision) / "model.onnx"
-    ours, theirs = Decoding(mlx_session(path, device), 256), Decoding(cpu_session(path))
+    ours = Decoding(mlx_session(path, device), 256)
+    theirs = Decoding(cpu_session(path))
     ids = og.Tokenizer(genai_model(precision)).encode(STORY * 8)[None, :128]
     assert ids.shape == (1, 128)
     for _ in range(1 + 32):

@@ -39,7 +39,8 @@ def speech(tmp_path_factory):
     path = tmp_path_factory.mktemp("speech") / "sentence.wav"
     subprocess.run(["espeak-ng", "-v", "en-us", "-s", "130", "-w", path, SENTENCE], check=True)
     with wave.open(str(path)) as file:
-        rate, samples = file.getframerate(), np.frombuffer(file.readframes(file.getnframes()), np.int16)
+        rate = file.getframerate()
+        samples = np.frombuffer(file.readframes(file.getnframes()), np.int16)
     return f32(np.fft.irfft(np.fft.rfft(samples / 2**15), len(samples) * 16000 // rate))
 
 
@@ -142,9 +143,12 @@ def generate(decoder, prompt, end, limit, fixed, tolerance):
         if name.startswith("past")
     }
     names = [value.name.replace("present", "past_key_values") for value in decoder[0].get_outputs()]
-    caches, sequence, new = [dict(empty), dict(empty)], [], prompt
+    caches = [dict(empty), dict(empty)]
+    sequence = []
+    new = prompt
     while len(sequence) < limit and new != [end]:
-        first, sequence = not sequence, sequence + new
+        first = not sequence
+        sequence = sequence + new
         positions = np.arange(len(sequence))[None]
         offered = {
             "input_ids": i64([new]),
@@ -166,7 +170,8 @@ def generate(decoder, prompt, end, limit, fixed, tolerance):
 
 def test_smollm2(device):
     tokenizer = Tokenizer.from_file(str(zoo.smollm2_optimum().with_name("tokenizer.json")))
-    prompt, decoder = tokenizer.encode("The capital of France is").ids, both(zoo.smollm2_optimum(), device)
+    prompt = tokenizer.encode("The capital of France is").ids
+    decoder = both(zoo.smollm2_optimum(), device)
     with counting() as moved:
         reply = generate(decoder, prompt, None, len(prompt) + 4, {}, 1e-3)
     assert "Paris" in tokenizer.decode(reply)

@@ -69,7 +69,8 @@ def test_every_symbol_resolves(wheel):
     for path, binary in wheel.binaries.items():
         names = dependencies(binary)
         for binding in binary.bindings:
-            symbol, ordinal = binding.symbol.name, binding.library_ordinal
+            symbol = binding.symbol.name
+            ordinal = binding.library_ordinal
             source = names[ordinal - 1] if ordinal > 0 else None
             if source and not source.startswith(SYSTEM):
                 assert symbol in ours[locate(source, path, binary)]
@@ -96,7 +97,8 @@ def test_only_the_entry_points_are_exported(wheel):
 
 def test_ad_hoc_signatures_cover_every_page(wheel):
     for path, binary in wheel.binaries.items():
-        data, signature = path.read_bytes(), binary.code_signature
+        data = path.read_bytes()
+        signature = binary.code_signature
         assert signature.data_offset + signature.data_size == len(data)
         blob = data[signature.data_offset :]
         magic, _, count = struct.unpack_from(">3I", blob)
@@ -105,9 +107,11 @@ def test_ad_hoc_signatures_cover_every_page(wheel):
         magic, _, _, flags, start, _, _, pages, limit, size, kind, _, shift = struct.unpack_from(
             ">9I4B", directory
         )
-        ad_hoc, sha256 = 2, 2
+        ad_hoc = 2
+        sha256 = 2
         assert (magic, flags & ad_hoc, kind, limit) == (0xFADE0C02, ad_hoc, sha256, signature.data_offset)
-        code, page = data[:limit], 1 << shift
+        code = data[:limit]
+        page = 1 << shift
         hashes = b"".join(hashlib.sha256(code[at : at + page]).digest() for at in range(0, limit, page))
         assert directory[start : start + pages * size] == hashes, path.name
 

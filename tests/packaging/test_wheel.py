@@ -49,10 +49,8 @@ def test_the_wheel_runs_minilm(python, parts):
 
 
 def test_the_command_is_installed_with_all_that_it_needs(python):
-    model, plot = (
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-        python.parent / "a plan é.png",
-    )
+    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    plot = python.parent / "a plan é.png"
     for arguments in (["explain", model, "--plot", plot], ["check", model], ["bench", model, "--runs", "3"]):
         subprocess.run([python.with_name("ort-mlx"), *arguments], check=True, cwd=python.parent)
     assert plot.read_bytes().startswith(b"\x89PNG")

@@ -58,7 +58,8 @@ def padded(dtype=np.float32, size=4, **shapes):
     """With `keep`, which hides every key from one query, and a `mask` to match."""
     feed = heads(**{"q": (2, 3, 5, size), "k": (2, 3, size, 6), "v": (2, 3, 6, size), **shapes})
     keep = rand(2, 1, 5, 6, dtype=bool)
-    keep[..., 0], keep[1, 0, 2] = True, False
+    keep[..., 0] = True
+    keep[1, 0, 2] = False
     feed["mask"] = np.where(keep, 0, -np.inf)
     return {**{name: value.astype(dtype) for name, value in feed.items()}, "keep": keep}
 
@@ -111,7 +112,8 @@ def test_a_boolean_mask_may_fill_the_scores(rewrites, choice, fill, fires):
 @pytest.mark.parametrize("size", [4, 64])
 @pytest.mark.parametrize("mask", ["Where(keep, zero, hidden)", "Identity(mask)"])
 def test_a_guard_zeroes_rows_that_see_nothing(rewrites, dtype, size, mask):
-    feed, odd = padded(dtype, size), padded(dtype, size, k=(size, 6))
+    feed = padded(dtype, size)
+    odd = padded(dtype, size, k=(size, 6))
     lines = (
         f"added = {mask}\n product = MatMul(q, k)\n scores = Mul(product, c)\n logits = Add(scores, added)"
     )

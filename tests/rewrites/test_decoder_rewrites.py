@@ -15,13 +15,15 @@ PRODUCTS = {
 
 def dequantized_product(dtype, code_type, product, axis, block, zero_points):
     """A model with 12 outputs and 70 inputs, and its answer."""
-    limits, inputs = ml_dtypes.iinfo(code_type), 70
+    limits = ml_dtypes.iinfo(code_type)
+    inputs = 70
     summed = PRODUCTS[product]
     shape = [12, inputs] if summed else [inputs, 12]
     blocks = [-(-size // block) if index == axis else size for index, size in enumerate(shape)]
     codes = random_codes(limits.bits, *shape) + limits.min
     zeros = (random_codes(limits.bits, *blocks) + limits.min) * zero_points
-    scales, bias = (rand(*blocks) / (8 << limits.bits)).astype(dtype), rand(12).astype(dtype)
+    scales = (rand(*blocks) / (8 << limits.bits)).astype(dtype)
+    bias = rand(12).astype(dtype)
     code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     graph = f"""g (float[rows, {inputs}] x) => (float[rows, 12] y) {{
         narrow = Cast <to = {code}> (x)

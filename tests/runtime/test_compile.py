@@ -21,7 +21,8 @@ LAYER = "g (float[N, 8] x) => (float[N, 8] y) { h = MatMul(x, w)\n a = Tanh(h)\n
 
 def run_all(model, device, feeds, **options):
     """Checks each feed on one session, and returns how far each run moved the counters."""
-    session, reference = mlx_session(model, device, **{"compile": "on", **options}), cpu_session(model)
+    session = mlx_session(model, device, **{"compile": "on", **options})
+    reference = cpu_session(model)
     works = []
     for feed in feeds:
         with counting() as work:
@@ -77,7 +78,8 @@ def test_a_bad_index_fails_a_replay_and_names_its_node(device, indices, count):
         }}""",
         zero=i64([0]),
     )
-    session, good = mlx_session(model, device, compile="on"), {"x": rand(4), "ids": np.arange(count) % 4}
+    session = mlx_session(model, device, compile="on")
+    good = {"x": rand(4), "ids": np.arange(count) % 4}
     for _ in range(3):
         session.run(None, good)
     with pytest.raises(Exception, match=r'node "pick" \(Gather\).* outside \[-4, 3\]'):
@@ -87,7 +89,8 @@ def test_a_bad_index_fails_a_replay_and_names_its_node(device, indices, count):
 
 def test_a_zero_divisor_fails_a_replay(device):
     model = parse("g (int32[N] a, int32[N] b) => (int32[N] y) { c = Neg(a)\n [share] y = Div(c, b) }")
-    session, a = mlx_session(model, device, compile="on"), np.int32([6, 8])
+    session = mlx_session(model, device, compile="on")
+    a = np.int32([6, 8])
     for _ in range(3):
         assert_close(session.run(None, {"a": a, "b": np.int32([2, 4])}), [np.int32([-3, -2])])
     with pytest.raises(Exception, match=r'node "share" \(Div\).*zero'):
@@ -156,7 +159,8 @@ def test_constants_keep_every_digit(device):
 
 
 def test_traces_share_the_weights_and_keep_nothing_of_a_run(device):
-    w, before = rand(1024, 1024), ort_mlx.memory_stats()["active_bytes"]
+    w = rand(1024, 1024)
+    before = ort_mlx.memory_stats()["active_bytes"]
     session = mlx_session(parse(LAYER.replace("8", "1024"), w=w), device, compile="on")
     for count in (64, 64, 64, 32, 32):
         session.run(None, {"x": rand(count, 1024)})

@@ -5,14 +5,17 @@ import pytest
 
 from support.harness import assert_close, counting, cpu_session, f32, i64, mlx_session, parse, rand
 
-WIDTH, HEADS, SIZE = 32, 4, 8
+WIDTH = 32
+HEADS = 4
+SIZE = 8
 
 
 class Graph:
     """Collects nodes in ONNX's text syntax. Operands are names, or arrays that become weights."""
 
     def __init__(self):
-        self.lines, self.weights = [], {}
+        self.lines = []
+        self.weights = {}
 
     def __call__(self, op, *operands, outputs=None):
         names = [one if isinstance(one, str) else self.weight(one) for one in operands]
@@ -104,7 +107,8 @@ def encoder(layers):
 
 
 def convolution_network(layers):
-    g, conv = Graph(), "Conv<pads = [1, 1, 1, 1]>"
+    g = Graph()
+    conv = "Conv<pads = [1, 1, 1, 1]>"
     x = g("MaxPool<kernel_shape = [2, 2], strides = [2, 2]>", g(conv, "image", g.random(4, 3, 3, 3)))
     for _ in range(layers):
         branch = g("Relu", g(conv, x, g.random(4, 4, 3, 3), g.random(4)))
@@ -128,7 +132,8 @@ def speech(layers):
 
 def decoder(layers):
     """Its feeds are decode steps, so the cache grows from each to the next."""
-    g, pasts = Graph(), [f"past_{kind}{n}" for n in range(layers) for kind in "kv"]
+    g = Graph()
+    pasts = [f"past_{kind}{n}" for n in range(layers) for kind in "kv"]
     x = g("Gather", g.random(50, WIDTH), "ids")
     for n in range(layers):
         x = g.decoder_layer(x, n)
@@ -164,7 +169,8 @@ def decoder(layers):
 )
 def test_the_work_of_each_run(family, layers, kernels, evaluations, traces):
     model, feeds = family(layers)
-    session, reference = mlx_session(model, "cpu_as_gpu"), cpu_session(model)
+    session = mlx_session(model, "cpu_as_gpu")
+    reference = cpu_session(model)
     for run, feed in enumerate(feeds):
         with counting() as work:
             outputs = session.run(None, feed)

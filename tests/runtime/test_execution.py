@@ -84,8 +84,10 @@ def test_an_output_bound_to_an_input_buffer_does_not_spoil_another(device, names
     model = parse(
         f"g (float[N] x) => ({outputs}) {{ sum = Add(x, x)\n echo = Reshape(x, flat) }}", flat=i64([-1])
     )
-    session, x = mlx_session(model, device), rand(50_000)
-    shared, echo = ort.OrtValue.ortvalue_from_numpy(x.copy()), ort.OrtValue.ortvalue_from_numpy(0 * x)
+    session = mlx_session(model, device)
+    x = rand(50_000)
+    shared = ort.OrtValue.ortvalue_from_numpy(x.copy())
+    echo = ort.OrtValue.ortvalue_from_numpy(0 * x)
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", shared)
     binding.bind_ortvalue_output("sum", shared)

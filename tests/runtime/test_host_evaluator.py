@@ -19,8 +19,10 @@ from support.harness import (
     rand,
 )
 
-NUMERIC, SIGNED = [*FLOATS, *INTS], [*FLOATS, np.int8, np.int16, np.int32, np.int64]
-WIDE, ALL = [*FLOATS, np.int32, np.uint32, np.int64, np.uint64], [*NUMERIC, np.bool_]
+NUMERIC = [*FLOATS, *INTS]
+SIGNED = [*FLOATS, np.int8, np.int16, np.int32, np.int64]
+WIDE = [*FLOATS, np.int32, np.uint32, np.int64, np.uint64]
+ALL = [*NUMERIC, np.bool_]
 UNFOLDED = {"optimization.disable_specified_optimizers": "ConstantFolding"}
 
 
@@ -28,7 +30,8 @@ class Case:
     """Draws the operands and attributes of one node."""
 
     def __init__(self, seed, dtype):
-        self.rng, self.dtype = np.random.default_rng(seed), dtype
+        self.rng = np.random.default_rng(seed)
+        self.dtype = dtype
         self.dims = self.rng.choice([0, 1, 2, 3, 4], self.int(1, 3), p=[0.04, 0.2, 0.26, 0.25, 0.25]).tolist()
         self.axis = self.int(-len(self.dims), len(self.dims) - 1)
 
@@ -36,7 +39,8 @@ class Case:
         return int(self.rng.integers(low, high + 1))
 
     def tensor(self, dims=None, dtype=None):
-        dims, dtype = self.dims if dims is None else dims, dtype or self.dtype
+        dims = self.dims if dims is None else dims
+        dtype = dtype or self.dtype
         x = some(*dims, dtype=dtype, seed=self.int(0, 999))
         specials = self.rng.choice(SPECIALS, dims)
         return np.where(self.rng.random(dims) < 0.3, specials, x).astype(dtype) if dtype in FLOATS else x
@@ -134,7 +138,8 @@ def test_host_agrees_with_mlx(device, op):
 
 @pytest.mark.parametrize("dtype", [*FLOATS[:2], np.int16, np.int64])
 def test_a_short_range_starts_like_a_long_one(device, dtype):
-    start, delta = np.array(-3.3).astype(dtype), np.array(1.7).astype(dtype)
+    start = np.array(-3.3).astype(dtype)
+    delta = np.array(1.7).astype(dtype)
     short, launched = run(device, "Range", [start, np.array(99, dtype), delta], (), {})
     assert not launched
     long, launched = run(device, "Range", [start, np.array(999, dtype), delta], (), {})

@@ -107,7 +107,8 @@ def test_small_views_do_not_keep_their_large_roots_alive(device):
     heads = ", ".join(f"head{n}" for n in range(12))
     graph = f"g (float[N] v0) => (float[48] y) {{ {blocks}\n y = Concat<axis = 0>({heads}) }}"
     model = parse(graph, zero=i64([0]), four=i64([4]))
-    session, feed = mlx_session(model, device), {"v0": rand(4 * MIB)}
+    session = mlx_session(model, device)
+    feed = {"v0": rand(4 * MIB)}
     assert peak_of(session, feed) <= (4 + late_buffers(device)) * feed["v0"].nbytes
     assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
 
@@ -122,7 +123,8 @@ def test_a_loops_scan_outputs_do_not_keep_every_state_alive(device):
                 }
             >
         }""")
-    session, feed = mlx_session(model, device), {"trips": i64(40), "x": rand(2 * MIB)}
+    session = mlx_session(model, device)
+    feed = {"trips": i64(40), "x": rand(2 * MIB)}
     assert peak_of(session, feed) <= 10 * feed["x"].nbytes
     assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
 
@@ -166,7 +168,8 @@ def test_forty_blocks_over_a_large_tensor_take_at_most_eight_of_them(device):
 
 @on_linux
 def test_external_weights_are_held_once_while_loading(device, tmp_path):
-    layers, size = 30, 16 * MIB
+    layers = 30
+    size = 16 * MIB
     steps = "\n".join(f"x{n + 1} = {'Conv' if n % 2 else 'Add'}(x{n}, w{n})" for n in range(layers))
     model = parse(f"g (float[] x0) => (float[] x{layers}) {{ {steps} }}")
     for n in range(layers):

@@ -80,7 +80,8 @@ def test_a_c_program_reads_memory_statistics_through_the_header(tmp_path):
           return OrtMlxGetMemoryStats(NULL) == 0;
         }
     """)
-    include, library = Path(__file__).parents[2] / "include", Path(ort_mlx.get_library_path())
+    include = Path(__file__).parents[2] / "include"
+    library = Path(ort_mlx.get_library_path())
     command = ["cc", "-Wall", "-Werror", "-I", include, "stats.c", library, f"-Wl,-rpath,{library.parent}"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "a.out"], text=True) == f"{MLX} 0 0 kernels"

@@ -6,7 +6,12 @@ from support.harness import i64, parse, rand
 from support.transformer import pack, random_codes, tables
 
 PAGE = 16 << 10
-VOCABULARY, WIDTH, HEADS, KEY_HEADS, HEAD_SIZE, INNER = 96, 128, 4, 2, 64, 160
+VOCABULARY = 96
+WIDTH = 128
+HEADS = 4
+KEY_HEADS = 2
+HEAD_SIZE = 64
+INNER = 160
 
 
 def zeros_at(shape, offset):
@@ -20,7 +25,9 @@ class Decoding:
     """One batch of sequences. With a capacity, each past and its present share a buffer."""
 
     def __init__(self, session, capacity=0, batch=1, offset=64):
-        self.session, self.is_shared, self.mask = session, capacity > 0, np.zeros((batch, 0), np.int64)
+        self.session = session
+        self.is_shared = capacity > 0
+        self.mask = np.zeros((batch, 0), np.int64)
         pasts = [value for value in session.get_inputs() if value.name.startswith("past_key_values")]
         self.caches = {
             past.name: zeros_at((batch, past.shape[1], capacity, HEAD_SIZE), offset) for past in pasts

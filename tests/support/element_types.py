@@ -14,7 +14,8 @@ def some(*shape, dtype, seed=0):
     values = rand(*shape, dtype=dtype, seed=seed)
     if values.dtype.kind not in "iu":
         return values
-    rng, info = np.random.default_rng(seed), np.iinfo(dtype)
+    rng = np.random.default_rng(seed)
+    info = np.iinfo(dtype)
     return np.where(rng.random(shape) < 0.5, values, rng.integers(info.min, info.max, shape, dtype, True))
 
 

@@ -151,7 +151,8 @@ def assert_gives(session, feed, want, tolerance=None):
 
 def check(model, device, *feeds, tolerance=None):
     """Runs the feeds in order on one MLX session, against the CPU provider."""
-    session, reference = mlx_session(model, device), cpu_session(model)
+    session = mlx_session(model, device)
+    reference = cpu_session(model)
     for feed in feeds:
         assert_gives(session, feed, reference.run(None, feed), tolerance)
     return session
@@ -221,7 +222,8 @@ def check_rejects(device, op, good, bad, message, **node):
 @contextlib.contextmanager
 def counting():
     """Yields a dict that, on exit, holds how far each of the provider's counters moved."""
-    before, moved = ort_mlx.counters(), {}
+    before = ort_mlx.counters()
+    moved = {}
     yield moved
     moved.update({name: total - before[name] for name, total in ort_mlx.counters().items()})
 

@@ -30,7 +30,8 @@ def typed_model(op, inputs, dtype, **node):
 
 def behind_casts(model, dtype, float32_outputs=()):
     """The model with float32 in place of `dtype` at its edges, since NumPy cannot feed bfloat16."""
-    graph, code = model.graph, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    graph = model.graph
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     node = graph.node[0]
     for value in graph.input:
         if value.type.tensor_type.elem_type == code:

@@ -4,7 +4,8 @@ from support.harness import parse, rand
 
 
 def resnet18():
-    weights, lines = {}, []
+    weights = {}
+    lines = []
 
     def conv(x, inputs, outputs, size, stride):
         name = f"c{len(lines)}"
@@ -20,12 +21,14 @@ def resnet18():
         return f"v{len(lines) - 1}"
 
     stem = then(f"Relu({conv('image', 3, 64, 7, 2)})")
-    x, width = then(f"MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>({stem})"), 64
+    x = then(f"MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>({stem})")
+    width = 64
     for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
         stride = outputs // width
         branch = conv(then(f"Relu({conv(x, width, outputs, 3, stride)})"), outputs, outputs, 3, 1)
         total = then(f"Add({branch}, {x if stride == 1 else conv(x, width, outputs, 1, stride)})")
-        x, width = then(f"Relu({total})"), outputs
+        x = then(f"Relu({total})")
+        width = outputs
     features = then(f"Flatten({then(f'GlobalAveragePool({x})')})")
     body = "\n".join([*lines, f"y = Gemm<transB = 1>({features}, w, b)"])
     return parse(

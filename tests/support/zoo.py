@@ -23,7 +23,8 @@ WHISPER = "openai/whisper-tiny"
 
 def cached(name, make):
     """The cache's folder `name`. `make(folder)` fills it, unless an earlier call ran to its end."""
-    folder, done = CACHE / name, CACHE / f"{name}.done"
+    folder = CACHE / name
+    done = CACHE / f"{name}.done"
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -42,7 +42,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .with_devices([device("CPUExecutionProvider")?], None)?
         .commit_from_file(model)?;
 
-    let (got, want) = (hidden_states(&mut mlx)?, hidden_states(&mut cpu)?);
+    let got = hidden_states(&mut mlx)?;
+    let want = hidden_states(&mut cpu)?;
     let difference = got.iter().zip(&want).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
     println!("values: {}", got.len());
     println!("difference from the CPU provider: {:e}", difference.unwrap_or_default());

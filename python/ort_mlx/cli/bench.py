@@ -17,7 +17,9 @@ from .sessions import CPU, MLX, Feed
 SKIPPED = {"AzureExecutionProvider"}
 # Core ML's default is its older format, which has fewer operators.
 OTHERS_OPTIONS = {"CoreMLExecutionProvider": {"ModelFormat": "MLProgram"}}
-SECONDS, LEAST_RUNS, MOST_RUNS = 3, 3, 100
+SECONDS = 3
+LEAST_RUNS = 3
+MOST_RUNS = 100
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -40,7 +42,8 @@ def run(arguments: argparse.Namespace) -> Report:
 
 
 def _measure(model: Path, provider: str, options: dict[str, str], feed: Feed, runs: int | None) -> Report:
-    idle, start = process.peak_resident_bytes(), time.perf_counter()
+    idle = process.peak_resident_bytes()
+    start = time.perf_counter()
     session = (
         sessions.open_mlx(model, options)
         if provider == MLX

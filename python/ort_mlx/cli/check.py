@@ -27,7 +27,8 @@ MOST_SEARCHES = 8
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    model, options = load(arguments.model), dict(arguments.option)
+    model = load(arguments.model)
+    options = dict(arguments.option)
     feed, described = inputs.prepare(model, arguments)
     tolerance = _default_tolerance(model) if arguments.tolerance is None else arguments.tolerance
     notes = _make_comparable(model, options)
@@ -38,7 +39,8 @@ def run(arguments: argparse.Namespace) -> Report:
         want = sessions.run(sessions.open_reference(source), feed)
     with progress("Running on MLX"):
         session = sessions.open_mlx(source, options)
-        (taken, left), got = sessions.placement(session), sessions.run(session, feed)
+        (taken, left) = sessions.placement(session)
+        got = sessions.run(session, feed)
         del session, source
     if taken == 0:
         raise CommandError(
@@ -107,9 +109,11 @@ class _Search:
         self, model: onnx.ModelProto, folder: Path, feed: Feed, options: dict[str, str], tolerance: float
     ) -> None:
         self.segments = Segments(model, folder, feed, RANDOM)
-        self.options, self.tolerance = options, tolerance
+        self.options = options
+        self.tolerance = tolerance
         # The search begins at this node, from the CPU provider's values.
-        self.start, self.given = 0, feed
+        self.start = 0
+        self.given = feed
 
     def _results(self, stop: int) -> tuple[Feed, Feed]:
         """What crosses the cut before node `stop`, on MLX and on the CPU provider."""
@@ -125,16 +129,20 @@ class _Search:
 
     def fill_in(self, report: Report) -> None:
         for _ in range(MOST_SEARCHES):
-            good, bad = self.start, len(self.segments.nodes)
-            before, after = self._results(good), self._results(bad)
+            good = self.start
+            bad = len(self.segments.nodes)
+            before = self._results(good)
+            after = self._results(bad)
             if not self._differs(after):
                 return
             while bad - good > 1:
                 middle = (good + bad) // 2
                 if self._differs(results := self._results(middle)):
-                    bad, after = middle, results
+                    bad = middle
+                    after = results
                 else:
-                    good, before = middle, results
+                    good = middle
+                    before = results
             node = self.segments.nodes[good]
             suspect = {"name": node.name or node.output[0], "op_type": node.op_type}
 
@@ -147,14 +155,16 @@ class _Search:
                 report["first_divergence"] = suspect | {"output": output, "difference": difference}
                 return
             report["sensitive_nodes"].append(suspect)
-            self.start, self.given = bad, self.given | after[1]
+            self.start = bad
+            self.given = self.given | after[1]
         report["notes"].append(
             f"The search stopped after {MOST_SEARCHES} such nodes; later ones were not examined."
         )
 
 
 def render(report: Report) -> str:
-    outputs, taken = report["outputs"], report["nodes_on_mlx"]
+    outputs = report["outputs"]
+    taken = report["nodes_on_mlx"]
     ranked = sorted(outputs, key=lambda one: -math.inf if one["error"] is None else -one["error"])
     lines = input_lines(report["inputs"])
     lines.append(f"Outputs, with {taken} of {taken + report['nodes_elsewhere']} nodes on MLX")

@@ -22,7 +22,8 @@ def error(got: Any, want: Any) -> float:
         )
     if isinstance(want, list):
         return max(map(error, got, want), default=0.0) if len(got) == len(want) else math.inf
-    got, want = np.asarray(got), np.asarray(want)
+    got = np.asarray(got)
+    want = np.asarray(want)
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return math.inf
     if want.dtype.kind != "f":
@@ -30,7 +31,8 @@ def error(got: Any, want: Any) -> float:
     finite = np.isfinite(want) & np.isfinite(got)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return math.inf
-    got, want = got[finite].astype(np.float64), want[finite].astype(np.float64)
+    got = got[finite].astype(np.float64)
+    want = want[finite].astype(np.float64)
     ordinary = want[np.abs(want) < MASKING]
     scale = math.sqrt(np.mean(ordinary**2)) if ordinary.size else 0.0
     with np.errstate(divide="ignore", over="ignore"):

@@ -57,11 +57,14 @@ def _test(name: str, test: Callable[[dict[str, str]], str], options: dict[str, s
     """Each has a process of its own, so that a crash is a finding and a budget does not linger."""
     try:
         with progress(f"Testing {name}"):
-            result, detail = "passed", process.in_new_process(test, options)
+            result = "passed"
+            detail = process.in_new_process(test, options)
     except selftest.NotApplicable as reason:
-        result, detail = "skipped", str(reason)
+        result = "skipped"
+        detail = str(reason)
     except Exception as error:
-        result, detail = "failed", str(error)
+        result = "failed"
+        detail = str(error)
     return {"name": name, "result": result, "detail": one_line(detail)}
 
 

@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> Report:
         trace = Path(options.get("trace") or Path(folder, "trace.json"))
         with progress("Loading the model on MLX"):
             session = sessions.open_mlx(arguments.model, options | {"trace": str(trace)})
-        weights, before = memory_stats()["active_bytes"], counters()
+        weights = memory_stats()["active_bytes"]
+        before = counters()
         reset_peak_memory()
         with progress("Running it"):
             sessions.run(session, feed)
@@ -42,7 +43,8 @@ def run(arguments: argparse.Namespace) -> Report:
     has_bodies = any(partition["has_bodies"] for partition in partitions)
     read_backs = [node for partition in partitions for node in partition["read_backs"]]
     largest = max(plans, key=lambda plan: plan["peak_bytes"], default={})
-    peak, measured = largest.get("peak_bytes", 0), max(memory_stats()["peak_bytes"] - weights, 0)
+    peak = largest.get("peak_bytes", 0)
+    measured = max(memory_stats()["peak_bytes"] - weights, 0)
     # The plan does not look inside branches and loops.
     needed = max(peak * 3 // 2, measured if has_bodies else 0)
     report = {
@@ -87,7 +89,9 @@ def _abridged(lines: list[str]) -> list[str]:
 
 
 def render(report: Report) -> str:
-    taken, partitions, memory = report["nodes_on_mlx"], report["partitions"], report["memory"]
+    taken = report["nodes_on_mlx"]
+    partitions = report["partitions"]
+    memory = report["memory"]
     lines = input_lines(report["inputs"])
     lines.append(
         f"MLX runs {taken} of {taken + report['nodes_elsewhere']} nodes, in "

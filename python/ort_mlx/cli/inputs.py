@@ -11,7 +11,9 @@ from .console import CommandError, Report, failing_as
 from .sessions import Feed
 from .usage import Dims, Usage, declared_dims
 
-SEQUENCE, IMAGE_SIDE, WAVEFORM = 32, 224, 16000
+SEQUENCE = 32
+IMAGE_SIDE = 224
+WAVEFORM = 16000
 # Up to this many floats in a vector are taken for settings, such as a speed.
 MOST_SETTINGS = 8
 
@@ -22,7 +24,8 @@ def prepare(model: onnx.ModelProto, arguments: argparse.Namespace) -> tuple[Feed
     given = _read(arguments.inputs, declared) if arguments.inputs else {}
     optional = {tensor.name for tensor in model.graph.initializer} - given.keys()
     values = [value for name, value in declared.items() if name not in optional]
-    feed, described = {}, []
+    feed = {}
+    described = []
     with failing_as("cannot generate the inputs"):
         generator = _Generator(Usage(model.graph), values, given, arguments.dim)
         for value in values:
@@ -68,7 +71,8 @@ class _Generator:
     def __init__(
         self, usage: Usage, values: list[onnx.ValueInfoProto], given: Feed, asked: list[tuple[str, int]]
     ) -> None:
-        self.usage, self.random = usage, np.random.default_rng(0)
+        self.usage = usage
+        self.random = np.random.default_rng(0)
         self.dims = {value.name: declared_dims(value) for value in values}
         named = [dim for dims in self.dims.values() for dim in dims if isinstance(dim, str)]
         symbols = sorted({term for dim in named for term in _terms(dim) if not term.isdecimal()})
@@ -127,7 +131,8 @@ class _Generator:
 
     def make(self, value: onnx.ValueInfoProto) -> tuple[Any, str]:
         """An array, and what it holds."""
-        name, dtype = value.name, _dtype(value)
+        name = value.name
+        dtype = _dtype(value)
         if dtype.kind not in "biuf" or not value.type.tensor_type.HasField("shape"):
             raise CommandError(f"input {name!r} is not a plain tensor of known rank; give it with --inputs")
         shape = tuple(map(self._size, self.dims[name]))

@@ -104,7 +104,8 @@ def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int
     bands: dict[int, list[Report]] = {}
     for buffer in shown:
         bands.setdefault((buffer["bytes"] - 1).bit_length(), []).append(buffer)
-    floor, ticks = 0.0, {}
+    floor = 0.0
+    ticks = {}
     for _, members in sorted(bands.items()):
         ends: list[float] = []
         lanes = []
@@ -141,7 +142,8 @@ def _bars(
 ) -> None:
     rows: dict[float, list[tuple[float, float]]] = {}
     for row, life in lives:
-        start, end = edges[life["first"]], edges[life["last"] + 1]
+        start = edges[life["first"]]
+        end = edges[life["last"] + 1]
         # Even a short life stays visible, and apart from the next in its lane.
         rows.setdefault(row, []).append((start, max(end - start - 0.001, 0.001)))
     for row, spans in rows.items():

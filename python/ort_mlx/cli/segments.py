@@ -40,7 +40,8 @@ class Segments:
     """Work on constants alone is no position of its own: it goes with each segment that needs it."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, feed: Feed, random: set[str]) -> None:
-        self.model, self.folder = model, folder
+        self.model = model
+        self.folder = folder
         self.ordered = [(node, reads(node)) for node in _in_order(list(model.graph.node))]
         needed = {
             node.output[0] for node in self._needed({value.name for value in model.graph.output}, feed)[0]
@@ -57,7 +58,8 @@ class Segments:
 
     def _needed(self, outputs: set[str], given: Feed) -> tuple[list[onnx.NodeProto], set[str]]:
         """The nodes that compute `outputs` from what is given, and every value that they read."""
-        nodes, names = [], set(outputs)
+        nodes = []
+        names = set(outputs)
         for node, read in reversed(self.ordered):
             if any(name in names and name not in given for name in node.output):
                 nodes.append(node)
@@ -70,7 +72,8 @@ class Segments:
         outputs = [name for name in made if self.last_use.get(name, -1) >= stop]
         nodes, names = self._needed(set(outputs), given)
         feed = {name: value for name, value in given.items() if name in names}
-        whole, declared = self.model.graph, {value.name: value for value in self.model.graph.input}
+        whole = self.model.graph
+        declared = {value.name: value for value in self.model.graph.input}
         part = onnx.ModelProto(
             ir_version=max(self.model.ir_version, 4),
             opset_import=self.model.opset_import,

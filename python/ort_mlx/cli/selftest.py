@@ -16,7 +16,8 @@ from .console import CommandError, Report
 from .sessions import MLX, Edited, Feed
 
 PAGE = 16 << 10
-TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
+TOLERANCE = 1e-4
+HALF_TOLERANCE = 1e-2
 SQUARE = "(float[64, 64] x) => (float[] y) { p = MatMul(x, x) y = Tanh(p) }"
 
 # Between them they reach each family of MLX's kernels.
@@ -81,7 +82,8 @@ def _require_close(got: Feed, want: Feed) -> None:
 
 def _feed(graph: str, seed: int = 0) -> Feed:
     """For inputs of fixed shapes. Integers are below 20."""
-    random, feed = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    feed = {}
     for value in _model(graph).graph.input:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
@@ -118,10 +120,13 @@ def start(options: dict[str, str]) -> Report:
 def borrowed_inputs(options: dict[str, str]) -> str:
     # Each step could reuse its operand's buffer, which for the first is the caller's.
     graph = "(float[512, 512] x) => (float[] y) { a = Neg(x) b = Exp(a) y = Sqrt(b) }"
-    (session, reference), feed = _sessions(graph, options), _feed(graph)
-    offsets, borrowed = (0, 64, PAGE - 16, 4), 0
+    (session, reference) = _sessions(graph, options)
+    feed = _feed(graph)
+    offsets = (0, 64, PAGE - 16, 4)
+    borrowed = 0
     for offset in offsets:
-        x, before = _placed(feed["x"], offset), counters()["copied_bytes"]
+        x = _placed(feed["x"], offset)
+        before = counters()["copied_bytes"]
         _require_close(sessions.run(session, {"x": x}), sessions.run(reference, feed))
         _require(np.array_equal(x, feed["x"]), f"an input {offset} bytes into a page was changed")
         borrowed += counters()["copied_bytes"] - before < 2 * x.nbytes
@@ -134,9 +139,12 @@ def cache_updates(options: dict[str, str]) -> str:
         => (float[] y, float[] new_keys, float[] new_values) {
             y, new_keys, new_values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
                 q, k, v, keys, values, last, total) }"""
-    (session, reference), random = _sessions(graph, options), np.random.default_rng(0)
+    (session, reference) = _sessions(graph, options)
+    random = np.random.default_rng(0)
     shared = {name: _placed(np.zeros((1, 2, 1024, 64), np.float32), 64) for name in ("keys", "values")}
-    pasts, total, most_copied = {name: cache[:, :, :0].copy() for name, cache in shared.items()}, 0, 0
+    pasts = {name: cache[:, :, :0].copy() for name, cache in shared.items()}
+    total = 0
+    most_copied = 0
     for length in (5, 1, 1, 1):
         total += length
         widths = {"q": 256, "k": 128, "v": 128}
@@ -170,7 +178,8 @@ def wired_limit(options: dict[str, str]) -> str:
         raise NotApplicable("only Metal wires memory")
     if platform.mac_ver()[0].startswith("14."):
         raise NotApplicable("wired memory needs macOS 15")
-    limit, feed = 256 << 20, _feed(SQUARE)
+    limit = 256 << 20
+    feed = _feed(SQUARE)
     session, reference = _sessions(SQUARE, options | {"wired_limit_bytes": str(limit)})
     _require_close(sessions.run(session, feed), sessions.run(reference, feed))
     try:
@@ -186,7 +195,8 @@ def threads(options: dict[str, str]) -> str:
     pairs = [_sessions(SQUARE, options) for _ in range(2)]
 
     def one_run(seed: int) -> None:
-        (session, reference), feed = pairs[seed % 2], _feed(SQUARE, seed)
+        (session, reference) = pairs[seed % 2]
+        feed = _feed(SQUARE, seed)
         _require_close(sessions.run(session, feed), sessions.run(reference, feed))
 
     with ThreadPoolExecutor(8) as pool:

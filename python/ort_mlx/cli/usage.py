@@ -68,7 +68,8 @@ class Usage:
 
     def uses(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
         """Each node that the value's elements reach unchanged, and as which operand."""
-        waiting, seen = [name], {name}
+        waiting = [name]
+        seen = {name}
         while waiting:
             for node, index in self.readers[waiting.pop()]:
                 if node.op_type not in CARRIERS or index > 0:

@@ -48,7 +48,8 @@ impl Array {
 
     /// Integers that are safe to use as `what`: any outside `range` fails the run.
     pub fn within(&self, range: RangeInclusive<i64>, what: &str) -> Result<Self> {
-        let (low, high) = (i128::from(*range.start()), i128::from(*range.end()));
+        let low = i128::from(*range.start());
+        let high = i128::from(*range.end());
         let allowed = |value| (low..=high).contains(&value);
         if self.size() == 0
             || self.known_extremes().is_some_and(|(least, most)| allowed(least) && allowed(most))
@@ -61,7 +62,8 @@ impl Array {
         }
         let message = format!("an {what} is outside [{low}, {high}]");
         let (least, most) = self.dtype().extremes();
-        let (low, high) = (low.max(least.to_int()), high.min(most.to_int()));
+        let low = low.max(least.to_int());
+        let high = high.min(most.to_int());
         ensure!(low <= high, message);
         let clamped = self.maximum(low as i64)?.minimum(high as i64)?;
         clamped.not_equal(self)?.fail_if_any(message)?;

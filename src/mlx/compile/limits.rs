@@ -96,11 +96,13 @@ mod tests {
             terms.reduce(|sum, term| sum?.add(term?)).unwrap()
         };
         let graph = fused(48, sum_of_products, |y| {
-            let (mut file, mut text, outputs) = (tempfile::tempfile()?, String::new(), List::new([y])?);
+            let mut file = tempfile::tempfile()?;
+            let mut text = String::new();
+            let outputs = List::new([y])?;
             // SAFETY: the stream has a descriptor of its own, and both handles are freed once.
             unsafe {
-                let (stream, namer) =
-                    (libc::fdopen(libc::dup(file.as_raw_fd()), c"w".as_ptr()), mlx_node_namer_new());
+                let stream = libc::fdopen(libc::dup(file.as_raw_fd()), c"w".as_ptr());
+                let namer = mlx_node_namer_new();
                 mlx_print_graph(stream.cast(), namer, outputs.0);
                 mlx_node_namer_free(namer);
                 libc::fclose(stream);

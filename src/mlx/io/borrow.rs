@@ -63,7 +63,8 @@ impl<'a> CallerMemory<'a> {
         dims: &[i64],
         memory: Memory<'a>,
     ) -> Result<Option<(Array, usize)>> {
-        let (raw, address) = (raw_shape(dims)?, memory.as_ptr() as usize);
+        let raw = raw_shape(dims)?;
+        let address = memory.as_ptr() as usize;
         ensure!(
             memory.len() == dtype.packed_size(shape::element_count(dims)?),
             "the buffer does not fit {dims:?}"

@@ -58,9 +58,11 @@ impl Patch {
 
     /// The part within `spans`, placed relative to them.
     fn clipped(&self, spans: &[Span]) -> Result<Self> {
-        let (mut start, mut kept) = (Shape::new(), Vec::new());
+        let mut start = Shape::new();
+        let mut kept = Vec::new();
         for (&first, &len, span) in izip!(&self.start, self.rows.shape(), spans) {
-            let (low, high) = (first.max(span.start), (first + len).min(span.start + span.len));
+            let low = first.max(span.start);
+            let high = (first + len).min(span.start + span.len);
             start.push(low - span.start);
             kept.push(Span::new(low - first, (high - low).max(0)));
         }
@@ -71,7 +73,8 @@ impl Patch {
     pub fn store(&self, dims: &[i64], target: Memory) -> Result<()> {
         let rows = self.rows.to_tensor()?;
         for_each_run(dims, &self.spans(), self.rows.dtype(), |to, from, length| {
-            let (source, target) = (&rows.bytes()[from..][..length], &target[to..][..length]);
+            let source = &rows.bytes()[from..][..length];
+            let target = &target[to..][..length];
             // SAFETY: both have this length, and cells may be written.
             unsafe { ptr::copy(source.as_ptr(), target.as_ptr().cast_mut().cast(), length) };
         });

@@ -26,8 +26,8 @@ impl Array {
     /// Rotates pairs of `[batch, heads, length, size]`, each by its position over one of `periods`.
     /// `first` holds the first position, for all of the batch or for each entry.
     pub fn rope(&self, periods: &Self, interleaved: bool, first: &Self) -> Result<Self> {
-        let (dims, no_base) =
-            (narrow(2 * periods.dim(0)?)?, mlx_optional_float { value: 0.0, has_value: false });
+        let dims = narrow(2 * periods.dim(0)?)?;
+        let no_base = mlx_optional_float { value: 0.0, has_value: false };
         let batch = self.dim(0)?;
         let fits = first.rank() == 0 || first.shape() == [1] || first.shape() == [batch];
         ensure!(fits, "the positions {first} do not fit {self}");
@@ -61,7 +61,8 @@ impl Array {
         mask: Mask,
         sinks: Option<&Self>,
     ) -> Result<Self> {
-        let ([batch, heads, queries, _], [_, _, length, _]) = (self.dims()?, keys.dims()?);
+        let [batch, heads, queries, _] = self.dims()?;
+        let [_, _, length, _] = keys.dims()?;
         let usable = [self, keys, values].iter().all(|part| part.size() > 0 && part.dtype() != DType::F64);
         ensure!(usable && values.dims::<4>()?[2] == length, "cannot attend {self} to {keys} and {values}");
         if let Some(fast) = cpu::attend([self, keys, values], scale, mask, sinks)? {
@@ -82,7 +83,8 @@ impl Array {
             Mask::Array(array) => (c"array", array.raw()),
         };
         let attend = |[q, k, v]: [&Self; 3]| {
-            let (mode, sinks) = (mode.as_ptr(), sinks.map_or(ABSENT, Self::raw));
+            let mode = mode.as_ptr();
+            let sinks = sinks.map_or(ABSENT, Self::raw);
             fast!(mlx_fast_scaled_dot_product_attention(
                 q.raw(),
                 k.raw(),

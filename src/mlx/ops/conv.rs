@@ -15,7 +15,8 @@ use crate::sys::mlx::*;
 
 /// The outputs and channels that MLX would add for Metal's kernels, if we have to add them first.
 fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions: usize) -> Option<[i64; 2]> {
-    let (outputs, channels) = (weights.shape()[0], *weights.shape().last()?);
+    let outputs = weights.shape()[0];
+    let channels = *weights.shape().last()?;
     let extra = [if outputs <= 16 { 0 } else { outputs }, channels].map(|count| (-count).rem_euclid(16));
     let would_pad = match windows {
         [down, across] => {
@@ -44,7 +45,8 @@ impl Array {
         let padded = self.padded_for(windows, fill)?;
         let stride =
             |axis: usize| padded.shape()[axis + 1..].iter().fold(1i64, |all, &dim| all.saturating_mul(dim));
-        let (mut dims, mut strides) = (vec![self.dim(0)?], vec![stride(0)]);
+        let mut dims = vec![self.dim(0)?];
+        let mut strides = vec![stride(0)];
         for (axis, window) in windows.iter().enumerate() {
             dims.push(counts[axis]);
             strides.push(stride(axis + 1).saturating_mul(window.stride));
@@ -86,7 +88,8 @@ impl Array {
         groups: i64,
         fill: impl IntoArray,
     ) -> Result<(Self, Self)> {
-        let (channels, patch) = (weights.dim(-1)?, weights.size() as i64 / weights.dim(0)?);
+        let channels = weights.dim(-1)?;
+        let patch = weights.size() as i64 / weights.dim(0)?;
         let patches = self.windows(windows, fill)?.reshape(&[-1, patch / channels, groups, channels])?;
         let rows = patches.move_axis(2, 0)?.reshape(&[groups, -1, patch])?;
         Ok((rows, weights.reshape(&[groups, -1, patch])?.matrix_transpose()?))
@@ -94,7 +97,8 @@ impl Array {
 
     /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
     pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
-        let (dims, outputs) = (self.conv_shape(weights, windows, groups)?, weights.dim(0)?);
+        let dims = self.conv_shape(weights, windows, groups)?;
+        let outputs = weights.dim(0)?;
         if self.size() == 0 || weights.size() == 0 {
             return Self::full(&dims, self.dtype(), 0);
         }
@@ -137,9 +141,11 @@ impl Array {
             counters::allocates(patches);
         }
         let column = |field: fn(&Window) -> i64| narrow_all(&windows.iter().map(field).collect::<Shape>());
-        let (stride, dilation) = (column(|window| window.stride)?, column(|window| window.dilation)?);
-        let (before, after, ones) =
-            (column(|window| window.before)?, column(|window| window.after)?, column(|_| 1)?);
+        let stride = column(|window| window.stride)?;
+        let dilation = column(|window| window.dilation)?;
+        let before = column(|window| window.before)?;
+        let after = column(|window| window.after)?;
+        let ones = column(|_| 1)?;
         let n = windows.len();
         kernel!(mlx_conv_general(
             self.raw(),

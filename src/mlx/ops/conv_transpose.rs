@@ -55,7 +55,8 @@ impl Array {
 
     /// Rearranges `[channels, outputs / groups, window...]` for [`Self::conv_transpose`].
     pub fn phased_weights(&self, windows: &[Window], groups: i64) -> Result<Self> {
-        let (channels, outputs) = (self.dim(0)?, self.dim(1)?);
+        let channels = self.dim(0)?;
+        let outputs = self.dim(1)?;
         ensure!(groups > 0 && channels % groups == 0, "the weights {self} do not split into {groups} groups");
         let windows = &windows.iter().map(Window::phased).collect_vec();
         let mut weights = self.reshape(&[&[groups, channels / groups], &self.shape()[1..]].concat())?;
@@ -77,8 +78,9 @@ impl Array {
     /// a negative `after` extends it with zeros.
     pub fn conv_transpose(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
         if let Some(at) = windows.iter().position(|window| window.phased() != *window) {
-            let (axis, mut unit, mut dims) =
-                (at as i64 + 1, windows.to_vec(), Shape::from_slice(self.shape()));
+            let axis = at as i64 + 1;
+            let mut unit = windows.to_vec();
+            let mut dims = Shape::from_slice(self.shape());
             let stride = mem::replace(&mut unit[at].stride, 1);
             dims[at + 1] *= stride;
             let spaced = self.unsqueeze(axis + 1)?.crop(axis + 1, 0, stride)?.reshape(&dims)?;
@@ -87,11 +89,14 @@ impl Array {
                 .conv_transpose(weights, &unit, groups);
         }
         let phased = self.conv(weights, &windows.iter().map(Window::taps).collect_vec(), groups)?;
-        let (rank, counts) = (windows.len() as i64, &phased.shape()[1..phased.rank() - 1]);
+        let rank = windows.len() as i64;
+        let counts = &phased.shape()[1..phased.rank() - 1];
         let strides: Shape = windows.iter().map(|window| window.stride).collect();
-        let (batch, outputs) = (self.dim(0)?, weights.dim(0)? / shape::element_count(&strides)? as i64);
+        let batch = self.dim(0)?;
+        let outputs = weights.dim(0)? / shape::element_count(&strides)? as i64;
         let split = phased.reshape(&[&[batch], counts, &[groups], &strides, &[outputs / groups]].concat())?;
-        let (mut order, mut dims) = (vec![0], vec![batch]);
+        let mut order = vec![0];
+        let mut dims = vec![batch];
         for (axis, (count, stride)) in (1..).zip(counts.iter().zip(&strides)) {
             order.extend([axis, rank + 1 + axis]);
             dims.push(count * stride);
@@ -109,7 +114,8 @@ impl Array {
 
     /// Lays out the windows of `[..., positions, window]` along one axis, and adds their overlaps.
     pub fn overlap_add(&self, window: &Window) -> Result<Self> {
-        let (outer, count) = (&self.shape()[..self.rank() - 2], self.dim(-2)?);
+        let outer = &self.shape()[..self.rank() - 2];
+        let count = self.dim(-2)?;
         let taps = (window.extent() + window.stride - 1) / window.stride;
         let rows = self.phases(window, taps, window.dilation)?.move_axis(-2, -3)?;
         // Reading padded rows back one place shorter shifts each by its index.

@@ -215,8 +215,8 @@ impl Array {
     pub fn shift_right(&self, amount: &Self) -> Result<Self> {
         fused([self, amount], |x| {
             let most = x[0].dtype().bits() as i64 - 1;
-            let (safe, emptied) =
-                (x[1].bit_and(most)?, x[0].unchecked_shift_right(most)?.unchecked_shift_right(1)?);
+            let safe = x[1].bit_and(most)?;
+            let emptied = x[0].unchecked_shift_right(most)?.unchecked_shift_right(1)?;
             x[0].unchecked_shift_right(&safe)?.keep_where(&safe.equal(&x[1])?, emptied)
         })
     }
@@ -227,7 +227,8 @@ impl Array {
 
     /// NaN stays NaN, and `high` wins if it is below `low`.
     pub fn clip(&self, low: impl IntoArray, high: impl IntoArray) -> Result<Self> {
-        let (low, high) = (low.into_array(self.dtype())?, high.into_array(self.dtype())?);
+        let low = low.into_array(self.dtype())?;
+        let high = high.into_array(self.dtype())?;
         fused([self, &low, &high], |x| x[0].maximum(&x[1])?.minimum(&x[2]))
     }
 

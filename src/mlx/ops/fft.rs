@@ -38,7 +38,8 @@ impl Array {
             length <= most || !quirks::FFT_LENGTH_LIMIT.is_present(),
             "a transform of length {length} is past Metal's limit of {most}"
         );
-        let (n, half) = (narrow(length)?, length / 2 + 1);
+        let n = narrow(length)?;
+        let half = length / 2 + 1;
         let (reads, writes, function): (_, _, unsafe extern "C" fn(_, _, _, _, _, _) -> _) =
             match (inverse, one_sided) {
                 (false, true) if parts == 1 => ([length, 1], [half, 2], mlx_fft_rfft),
@@ -50,7 +51,8 @@ impl Array {
                 (true, false) => ([length, parts], [length, 2], mlx_fft_ifft),
             };
         let outer = &self.shape()[..self.rank() - 2];
-        let (rows, dims) = (shape::element_count(outer)? as i64, [outer, &writes].concat());
+        let rows = shape::element_count(outer)? as i64;
+        let dims = [outer, &writes].concat();
         if self.size() == 0 {
             return Self::full(&dims, DType::F32, 0);
         }
@@ -64,7 +66,9 @@ impl Array {
             signal = signal.pad(&[(0, missing_rows), (0, 0)], 0)?;
         }
         let signal = signal.with_aligned_loads()?.contiguous()?;
-        let (mut source, mut result, stream) = (Complex(ABSENT), Complex(ABSENT), stream::current()?);
+        let mut source = Complex(ABSENT);
+        let mut result = Complex(ABSENT);
+        let stream = stream::current()?;
         let element = if reads[1] == 2 { MLX_COMPLEX64 } else { MLX_FLOAT32 };
         call!(mlx_view(&mut source.0, signal.raw(), element, stream))?;
         call!(function(&mut result.0, source.0, n, 1, MLX_FFT_NORM_BACKWARD, stream))?;

@@ -28,7 +28,8 @@ pub struct IndexTuples {
 impl IndexTuples {
     /// The last axis of `tuples` indexes `dims`, after `batch` axes that the two have in common.
     pub fn of_tuples(tuples: &Array, dims: &[i64], batch: usize) -> Result<Self> {
-        let (width, shape) = (tuples.dim(-1)? as usize, &tuples.shape()[..tuples.rank() - 1]);
+        let width = tuples.dim(-1)? as usize;
+        let shape = &tuples.shape()[..tuples.rank() - 1];
         let fits = batch <= shape.len() && batch + width <= dims.len() && shape[..batch] == dims[..batch];
         ensure!(fits, "the indices {tuples} do not fit data of shape {dims:?}");
         let tuples = tuples.tuples_into(&dims[batch..][..width])?;
@@ -40,7 +41,8 @@ impl IndexTuples {
 
     /// Each element's own position in `indices`, with its value in place of the one along `axis`.
     pub fn along(indices: &Array, dims: &[i64], axis: i64) -> Result<Self> {
-        let (axis, shape) = (indices.fit_along(dims, axis)?, indices.shape());
+        let axis = indices.fit_along(dims, axis)?;
+        let shape = indices.shape();
         let index = |at| {
             if at == axis {
                 indices.indices_into(dims[at])
@@ -248,7 +250,8 @@ impl Array {
         source: impl Fn(i64) -> i64,
         slice: fn(&Self, &[Span]) -> Result<Self>,
     ) -> Result<Self> {
-        let (dim, dims) = (self.shape()[axis], self.shape_with(axis, len));
+        let dim = self.shape()[axis];
+        let dims = self.shape_with(axis, len);
         if dims.contains(&0) {
             return Self::full(&dims, self.dtype(), 0);
         }
@@ -258,7 +261,8 @@ impl Array {
             (0..len).all(|at| (0..dim).contains(&source(at))),
             "an index is outside axis {axis} of {self}"
         );
-        let (start, step) = (source(0), source(1.min(len - 1)) - source(0));
+        let start = source(0);
+        let step = source(1.min(len - 1)) - source(0);
         if follows(&|at| start + at * step) {
             let mut spans = Span::whole(self.shape());
             spans[axis] = if step == 0 { Span::new(start, 1) } else { Span { start, len, step } };
@@ -268,7 +272,8 @@ impl Array {
             return self.repeat_axis(axis, 1, len / dim);
         }
         self.along_stored_axis(axis, |x, axis| {
-            let (outer, row) = (x.shape()[..axis].iter().product(), x.shape()[axis + 1..].iter().product());
+            let outer = x.shape()[..axis].iter().product();
+            let row = x.shape()[axis + 1..].iter().product();
             if row < LONG_ROW || outer * dim > i32::MAX.into() {
                 let table = table.laid_along(axis, x.rank())?;
                 return kernel!(mlx_take_along_axis(x.raw(), table.raw(), axis as i32));

@@ -49,11 +49,14 @@ impl Offset {
 
     /// NumPy's `matmul`, in int32.
     pub fn matmul(&self, other: &Self) -> Result<Array> {
-        let (a, b) = (&self.values, &other.values);
+        let a = &self.values;
+        let b = &other.values;
         let inner = if b.rank() == 1 { 0 } else { -2 };
         ensure!(a.rank() > 0 && b.rank() > 0 && a.dim(-1)? == b.dim(inner)?, "cannot multiply {a} by {b}");
-        let (terms, block) = (a.dim(-1)?, self.exact_terms(other));
-        let (a, b) = (self.floats()?, other.floats()?);
+        let terms = a.dim(-1)?;
+        let block = self.exact_terms(other);
+        let a = self.floats()?;
+        let b = other.floats()?;
         let part = |start: i64| {
             let span = Span::new(start, block.min(terms - start));
             a.slice_axis(-1, span)?.matmul(&b.slice_axis(inner, span)?)
@@ -66,13 +69,15 @@ impl Offset {
 
     /// [`Array::conv`], in int32. Our zero point is a scalar, and the weights' may be one per output.
     pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Array> {
-        let (x, kernels) = (&self.values, &weights.values);
+        let x = &self.values;
+        let kernels = &weights.values;
         ensure!(self.zero.as_ref().is_none_or(|zero| zero.rank() == 0), "{x} has more than one zero point");
         let dims = x.conv_shape(kernels, windows, groups)?;
         if x.size() == 0 || kernels.size() == 0 {
             return Array::full(&dims, DType::I32, 0);
         }
-        let (outputs, channels) = (kernels.dim(0)?, kernels.dim(-1)?);
+        let outputs = kernels.dim(0)?;
+        let channels = kernels.dim(-1)?;
         let patch = kernels.size() as i64 / outputs;
         // MLX's dense convolutions may use Winograd's method, which rounds.
         let is_exact = channels == 1 && patch <= self.exact_terms(weights);

@@ -55,7 +55,8 @@ impl Pixels {
             x.reshape(&[&terms, &x.shape()[1..]].concat())
         };
         let mut index = image.within(0..=self.images - 1, "image index")?.cast(DType::I32)?;
-        let (mut inside, mut weights) = (None::<Array>, None::<Array>);
+        let mut inside = None::<Array>;
+        let mut weights = None::<Array>;
         for (side, (tap, &len)) in taps.iter().zip(&self.sides).enumerate() {
             let at = spread(&tap.at, side)?;
             let fits = at.greater_equal(0)?.and(at.less(len)?)?;
@@ -77,7 +78,8 @@ impl Pixels {
 
     fn reduce_rows(&self, index: &Array, weights: Option<Array>, reduction: Reduction) -> Result<Array> {
         let dims = [&index.shape()[1..], &[self.rows.dim(1)?]].concat();
-        let (terms, block) = (index.dim(0)?, (GATHERED / shape::element_count(&dims)?.max(1)).max(1));
+        let terms = index.dim(0)?;
+        let block = (GATHERED / shape::element_count(&dims)?.max(1)).max(1);
         let part = |start: i64| {
             let span = Span::new(start, (terms - start).min(block as i64));
             let mut read =

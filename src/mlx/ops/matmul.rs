@@ -53,8 +53,10 @@ impl Array {
             shape::broadcast(&self.shape()[..self.rank() - 2], &other.shape()[..other.rank() - 2])?;
         dims.extend([self.dim(-2)?, other.dim(-1)?]);
         let mut sum = Self::full(&dims, self.dtype(), 0)?;
-        let (terms, block) = (self.dim(-1)?, (INTEGER_PRODUCTS / sum.size().max(1)).max(1));
-        let (rows, columns) = (self.unsqueeze(-1)?, other.unsqueeze(-3)?);
+        let terms = self.dim(-1)?;
+        let block = (INTEGER_PRODUCTS / sum.size().max(1)).max(1);
+        let rows = self.unsqueeze(-1)?;
+        let columns = other.unsqueeze(-3)?;
         for start in (0..terms).step_by(block) {
             let span = Span::new(start, (terms - start).min(block as i64));
             let products = rows.slice_axis(-2, span)?.mul(columns.slice_axis(-2, span)?)?;

@@ -45,7 +45,8 @@ impl Array {
             counters::allocates(self.size() * 4);
         }
         // A GPU steps through them by one stride, which some of its kernels take to be one.
-        let (gain, bias) = (gain.map(Self::dense).transpose()?, bias.map(Self::dense).transpose()?);
+        let gain = gain.map(Self::dense).transpose()?;
+        let bias = bias.map(Self::dense).transpose()?;
         fast!(mlx_fast_layer_norm(
             self.raw(),
             gain.as_ref().map_or(ABSENT, Self::raw),

@@ -35,7 +35,8 @@ impl QuantizedMatrix<'_> {
     /// The group size, once it is sure that `x` can be multiplied. MLX finds some faults only later.
     fn group_for(&self, x: &Array) -> Result<i64> {
         let Self { words, scales, biases, .. } = self;
-        let (columns, groups) = (self.columns()?, scales.dim(-1)?);
+        let columns = self.columns()?;
+        let groups = scales.dim(-1)?;
         let group = [32, 64, 128].into_iter().find(|group| groups * group == columns).unwrap_or(0);
         let fits = group > 0
             && words.size() > 0
@@ -48,12 +49,15 @@ impl QuantizedMatrix<'_> {
 
     /// `x` times the transpose of the one matrix.
     pub fn apply(&self, x: &Array) -> Result<Array> {
-        let (group, words) = (self.group_for(x)?, self.words);
+        let group = self.group_for(x)?;
+        let words = self.words;
         if let Some(fast) = cpu::quantized_matmul(x, self, group)? {
             return Ok(fast);
         }
         Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {
-            let (group, bits, mode) = (given(group)?, given(self.bits)?, c"affine".as_ptr());
+            let group = given(group)?;
+            let bits = given(self.bits)?;
+            let mode = c"affine".as_ptr();
             kernel!(mlx_quantized_matmul(
                 x.raw(),
                 words.raw(),
@@ -78,9 +82,13 @@ impl QuantizedMatrix<'_> {
         let picks = picks.raw_for(self.words.dims::<3>()?[0])?;
         let is_ragged = self.columns()? % 64 != 0 || self.words.dim(-2)? > MOST_ROWS;
         let sorted = sorted && !quirks::SORTED_EXPERT_TILES.needs_detour(is_ragged);
-        let (group, bits, mode) = (given(self.group_for(x)?)?, given(self.bits)?, c"affine".as_ptr());
+        let group = given(self.group_for(x)?)?;
+        let bits = given(self.bits)?;
+        let mode = c"affine".as_ptr();
         Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {
-            let (words, scales, biases) = (self.words.raw(), scales.raw(), biases.raw());
+            let words = self.words.raw();
+            let scales = scales.raw();
+            let biases = biases.raw();
             kernel!(mlx_gather_qmm(
                 x.raw(),
                 words,
@@ -129,7 +137,8 @@ impl Array {
 
     /// The reverse of [`Self::unpack_codes`], for rows that fill their bytes.
     pub fn pack_codes(&self, bits: i64) -> Result<Self> {
-        let (per_byte, len) = (8 / bits, self.dim(-1)? * bits / 8);
+        let per_byte = 8 / bits;
+        let len = self.dim(-1)? * bits / 8;
         let codes = |place| self.slice_axis(-1, Span { start: place, len, step: per_byte });
         (1..per_byte).try_fold(codes(0)?, |bytes, place| bytes.add(codes(place)?.mul(1 << (place * bits))?))
     }

@@ -41,7 +41,8 @@ impl Generator {
         if dims.contains(&0) {
             return Array::full(dims, dtype, 0);
         }
-        let (raw, key) = (raw_shape(&[dims, &[word.size() as i64 / 4]].concat())?, self.next_key()?);
+        let raw = raw_shape(&[dims, &[word.size() as i64 / 4]].concat())?;
+        let key = self.next_key()?;
         let words =
             kernel!(mlx_random_bits(raw.as_ptr(), raw.len(), 4, key.raw()))?.bitcast(word)?.reshape(dims)?;
         let count = 1u64 << digits;

@@ -95,8 +95,8 @@ impl Array {
             let last = self.move_axis(axis.into(), -1)?.accumulate(reduction, -1, reverse, exclusive)?;
             return last.move_axis(-1, axis.into());
         }
-        let (wide, same_type) =
-            (self.widen()?.dense()?, mlx_optional_dtype { value: MLX_BOOL, has_value: false });
+        let wide = self.widen()?.dense()?;
+        let same_type = mlx_optional_dtype { value: MLX_BOOL, has_value: false };
         kernel!(function(wide.raw(), axis, reverse, !exclusive, same_type))?.cast(self.dtype())
     }
 
@@ -111,7 +111,8 @@ impl Array {
     }
 
     pub fn log_softmax(&self, axis: i64) -> Result<Self> {
-        let (x, peak) = (self, self.reduce(Reduction::Max, &[axis], true)?);
+        let x = self;
+        let peak = self.reduce(Reduction::Max, &[axis], true)?;
         let sum = x.exp_sum_below(&peak, &[axis], true)?;
         // Adding the peak to the logarithm first would round away the differences between large values.
         formula!(|x, peak, sum| x.sub(peak)?.sub(sum.log()?))

@@ -34,7 +34,8 @@ impl Array {
         updates: &Self,
         reduction: Option<Reduction>,
     ) -> Result<Self> {
-        let (rest, dtype) = (positions.rest(self)?, self.dtype());
+        let rest = positions.rest(self)?;
+        let dtype = self.dtype();
         let dims = [&positions.shape, rest].concat();
         ensure!(updates.shape() == dims, "the updates {updates} do not have the shape {dims:?}");
         if updates.size() == 0 {
@@ -68,7 +69,8 @@ impl Array {
         if update.size() == 0 {
             return Ok(self.clone());
         }
-        let ([start, stop, step], rank) = (self.slice_bounds(spans)?, self.rank());
+        let [start, stop, step] = self.slice_bounds(spans)?;
+        let rank = self.rank();
         let updated = kernel!(mlx_slice_update(
             self.raw(),
             update.raw(),
@@ -113,18 +115,21 @@ impl Array {
         updates: &Self,
         reduction: Option<Reduction>,
     ) -> Result<Self> {
-        let (rest, count) = (positions.rest(self)?, shape::element_count(&positions.shape)? as i64);
-        let (rows, mut updates) =
-            (self.reshape(&[&[-1], rest].concat())?, updates.reshape(&[&[count], rest].concat())?);
+        let rest = positions.rest(self)?;
+        let count = shape::element_count(&positions.shape)? as i64;
+        let rows = self.reshape(&[&[-1], rest].concat())?;
+        let mut updates = updates.reshape(&[&[count], rest].concat())?;
         let per_row = |x: Self| x.reshape(&[vec![-1], vec![1; rest.len()]].concat());
         let row_at = |index: &Self, of: &Self| IndexTuples::trusted(index.clone(), of.shape()[0]);
         let mut targets = positions.listed()?.indices.remove(0);
         if let Some(reduction) = reduction {
             // Sorted by target, each update takes in twice as many of its forerunners with each step.
             let order = row_at(&targets.argsort(0)?, &targets);
-            (targets, updates) = (targets.gather(&order)?, updates.gather(&order)?);
+            targets = targets.gather(&order)?;
+            updates = updates.gather(&order)?;
             for shift in (0..).map(|step| 1 << step).take_while(|&shift| shift < count) {
-                let (earlier, later) = (Span::new(0, count - shift), Span::new(shift, count - shift));
+                let earlier = Span::new(0, count - shift);
+                let later = Span::new(shift, count - shift);
                 let same = targets.slice_axis(0, earlier)?.equal(targets.slice_axis(0, later)?)?;
                 let own = updates.slice_axis(0, later)?;
                 let joined = combine(&updates.slice_axis(0, earlier)?, &own, reduction)?;
@@ -132,8 +137,8 @@ impl Array {
                 updates = Self::concat(&[&head, &joined.keep_where(&per_row(same)?, &own)?], 0)?;
             }
         }
-        let (nobody, numbers) =
-            (Self::full(&rows.shape()[..1], DType::I32, -1)?, Self::iota(count, DType::I32)?);
+        let nobody = Self::full(&rows.shape()[..1], DType::I32, -1)?;
+        let numbers = Self::iota(count, DType::I32)?;
         let last = nobody.scatter_kernel(&row_at(&targets, &rows), &numbers, Some(Reduction::Max))?;
         let mut new = updates.gather(&row_at(&last, &updates))?;
         if let Some(reduction) = reduction {

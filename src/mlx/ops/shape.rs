@@ -192,7 +192,8 @@ impl Array {
 
     pub fn concat(parts: &[&Self], axis: i64) -> Result<Self> {
         ensure!(!parts.is_empty(), "there is nothing to join");
-        let (first, axis) = (parts[0], parts[0].axis(axis)?);
+        let first = parts[0];
+        let axis = parts[0].axis(axis)?;
         for part in parts {
             let mut dims = part.shape().iter().zip(first.shape()).enumerate();
             let agrees = part.rank() == first.rank() && dims.all(|(index, (a, b))| index == axis || a == b);
@@ -232,14 +233,16 @@ impl Array {
             return source.pad(&widths, value)?.transpose(order);
         }
         let (before, after): (Shape, Shape) = widths.iter().copied().unzip();
-        let (low, high) = (narrow_all(&before)?, narrow_all(&after)?);
+        let low = narrow_all(&before)?;
+        let high = narrow_all(&after)?;
         let padded: Shape =
             self.shape().iter().zip(widths).map(|(dim, (before, after))| dim + before + after).collect();
         raw_shape(&padded)?;
         if self.size() == 0 {
             return value.broadcast_to(&padded);
         }
-        let (rank, axes) = (self.rank(), (0..self.rank() as i32).collect_vec());
+        let rank = self.rank();
+        let axes = (0..self.rank() as i32).collect_vec();
         let mode = c"constant".as_ptr();
         let padded = kernel!(mlx_pad(
             self.raw(),
@@ -267,7 +270,8 @@ impl Array {
             "a window reaches past {self}"
         );
         // MLX flattens its operand first, which leaves a broadcast or an evenly stepped slice a view.
-        let (raw, source) = (raw_shape(dims)?, self.dense()?);
+        let raw = raw_shape(dims)?;
+        let source = self.dense()?;
         view!(mlx_as_strided(source.raw(), raw.as_ptr(), raw.len(), strides.as_ptr(), strides.len(), 0))
     }
 

@@ -34,7 +34,8 @@ impl Array {
 
     /// The first or `last` index of the extreme along `axis`, which stays, with size one.
     pub fn index_of(&self, extreme: Extreme, axis: i64, last: bool) -> Result<Self> {
-        let (length, index) = (self.dim(axis)?, self.axis(axis)?);
+        let length = self.dim(axis)?;
+        let index = self.axis(axis)?;
         ensure!(length > 0, "axis {axis} is empty");
         if self.size() == 0 {
             let mut dims = Shape::from_slice(self.shape());

@@ -75,8 +75,10 @@ impl Heads {
 
     /// The source, if repeating does no more than give it this many heads.
     fn shared_by<'a>(self, frame: &'a Frame, heads: i64) -> Option<&'a Array> {
-        let (source, [expanded, repeated]) = (&frame[self.source], self.expanded_and_repeated?);
-        let ([batch, groups, length, size], times) = (source.dims().ok()?, *frame[expanded].get(2)?);
+        let source = &frame[self.source];
+        let [expanded, repeated] = self.expanded_and_repeated?;
+        let [batch, groups, length, size] = source.dims().ok()?;
+        let times = *frame[expanded].get(2)?;
         (*frame[expanded] == [batch, groups, times, length, size]
             && *frame[repeated] == [batch, heads, length, size])
         .then_some(source)
@@ -171,7 +173,8 @@ impl ExportedAttention {
                 (keys, self.values.repeated(frame)?, is_one_head)
             }
         };
-        let (rank, same) = (q.rank(), if divides_heads { 1 } else { q.rank() - 2 });
+        let rank = q.rank();
+        let same = if divides_heads { 1 } else { q.rank() - 2 };
         let fits = [&k, &v].iter().all(|x| x.rank() == rank && x.size() > 0)
             && k.shape()[..rank - 1] == v.shape()[..rank - 1]
             && k.shape()[..same] == q.shape()[..same]
@@ -191,7 +194,8 @@ impl ExportedAttention {
 
     /// `None` if MLX's fused call lacks these shapes.
     fn in_one_call(&self, frame: &Frame) -> Result<Option<Array>> {
-        let (q, rank) = (&frame[self.queries], frame[self.queries].rank());
+        let q = &frame[self.queries];
+        let rank = frame[self.queries].rank();
         let is_plain = (2..=4).contains(&rank) && q.size() > 0 && q.dtype() != DType::F64;
         if !is_plain || q.axis(self.axes.axis).ok() != Some(rank - 1) {
             return Ok(None);
@@ -200,7 +204,8 @@ impl ExportedAttention {
         let (Some(scale), Some([k, v])) = (scale, self.keys_and_values(frame)?) else { return Ok(None) };
         let rows = &q.shape()[..rank - 1];
         let Some(scores) = self.masked_shape(frame, &[rows, &[k.dim(-2)?]].concat()) else { return Ok(None) };
-        let (mask, condition) = (frame.get(self.mask), frame.get(self.condition));
+        let mask = frame.get(self.mask);
+        let condition = frame.get(self.condition);
         let fits = |mask: &Array| shape::broadcast(&scores, mask.shape()).is_ok_and(|dims| dims == scores);
         if !mask.into_iter().chain(condition).all(fits) {
             return Ok(None);

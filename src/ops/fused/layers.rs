@@ -19,12 +19,15 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn normalize(node: &mut Binder) -> Bound {
-    let (x, gain, bias) =
-        (node.tensor(0, FLOAT)?, node.optional_tensor(1, FLOAT)?, node.optional_tensor(2, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let gain = node.optional_tensor(1, FLOAT)?;
+    let bias = node.optional_tensor(2, FLOAT)?;
     let (axes, epsilon): (Vec<i64>, _) = (node.attr("axes")?, node.attr("epsilon")?);
     let centered = node.attr("centered")?;
     node.computes(move |frame| {
-        let (x, gain, bias) = (&frame[x], frame.get(gain), frame.get(bias));
+        let x = &frame[x];
+        let gain = frame.get(gain);
+        let bias = frame.get(bias);
         if centered {
             layer_norm(x, &axes, gain, bias, epsilon)
         } else {
@@ -45,20 +48,24 @@ fn rms_norm(x: &Array, axes: &[i64], gain: Option<&Array>, epsilon: f32) -> Resu
 }
 
 fn linear(node: &mut Binder) -> Bound {
-    let (x, weights, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let weights = node.tensor(1, FLOAT)?;
+    let bias = node.tensor(2, FLOAT)?;
     let scale = node.attr_or("scale", 1.0)?;
     node.computes(move |frame| frame[x].matmul_add(&frame[weights], &frame[bias], scale, scale))
 }
 
 /// SwiGLU, but with operands that broadcast.
 fn gated_silu(node: &mut Binder) -> Bound {
-    let (gate, value) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?);
+    let gate = node.tensor(0, FLOAT)?;
+    let value = node.tensor(1, FLOAT)?;
     node.computes(move |frame| frame[gate].gated_silu(&frame[value]))
 }
 
 /// `x * cosines + concat(-upper, lower) * sines`.
 fn rotate_half(node: &mut Binder) -> Bound {
-    let (operands, axis) = (node.tensors(FLOAT)?, node.attr("axis")?);
+    let operands = node.tensors(FLOAT)?;
+    let axis = node.attr("axis")?;
     node.computes(move |frame| {
         let [x, upper, lower, cosines, sines] = std::array::from_fn(|index| &frame[operands[index]]);
         let half = upper.dim(axis)?;
@@ -71,8 +78,11 @@ fn rotate_half(node: &mut Binder) -> Bound {
         // An axis for the two halves lets one kernel write both.
         let halves =
             |whole: &Array| whole.reshape(&[&whole.shape()[..whole.rank() - 1], &[2, half]].concat());
-        let (x, cosines, sines) = (&halves(x)?, halves(cosines)?, halves(sines)?);
-        let (upper, lower) = (upper.unsqueeze(-2)?, lower.unsqueeze(-2)?);
+        let x = &halves(x)?;
+        let cosines = halves(cosines)?;
+        let sines = halves(sines)?;
+        let upper = upper.unsqueeze(-2)?;
+        let lower = lower.unsqueeze(-2)?;
         let is_first = Array::from_tensor(&Tensor::new(DType::Bool, &[2, 1], [true, false])?)?;
         let y = formula!(|x, upper, lower, cosines, sines, is_first| {
             x.mul(cosines)?.add(upper.neg()?.keep_where(is_first, lower)?.mul(sines)?)

@@ -58,7 +58,8 @@ fn pow(node: &mut Binder) -> Bound {
     }
     let exponent = node.tensor(1, NUMERIC)?;
     node.computes(move |frame| {
-        let (base, exponent) = (&frame[base], &frame[exponent]);
+        let base = &frame[base];
+        let exponent = &frame[exponent];
         if base.dtype().is_float() {
             let wide = if base.dtype() == exponent.dtype() { base.clone() } else { base.widen()? };
             return wide.pow(exponent.cast(wide.dtype())?);
@@ -111,8 +112,11 @@ fn extreme(
     f: fn(&Array, &Array) -> Result<Array>,
     host: fn(Number, Number) -> Number,
 ) -> Bound {
-    let (all, dtype) = (node.tensors(NUMERIC)?, node.dtype(0)?);
-    let (first, rest, host_rest) = (all[0], all[1..].to_vec(), all[1..].to_vec());
+    let all = node.tensors(NUMERIC)?;
+    let dtype = node.dtype(0)?;
+    let first = all[0];
+    let rest = all[1..].to_vec();
+    let host_rest = all[1..].to_vec();
     let lowering =
         node.computes(move |frame| rest.iter().try_fold(frame[first].clone(), |a, &b| f(&a, &frame[b])))?;
     Ok(lowering.or_on_host(move |frame| {
@@ -134,7 +138,8 @@ fn total(node: &mut Binder, averages: bool) -> Bound {
 }
 
 fn clip(node: &mut Binder) -> Bound {
-    let (x, dtype) = (node.tensor(0, NUMERIC)?, node.dtype(0)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let dtype = node.dtype(0)?;
     let (least, most) = match dtype {
         DType::F16 => (f16::MIN.into(), f16::MAX.into()),
         DType::BF16 => (bf16::MIN.into(), bf16::MAX.into()),
@@ -149,13 +154,15 @@ fn clip(node: &mut Binder) -> Bound {
             node.literal(Tensor::scalar(dtype, value))
         }
     };
-    let (low, high) = (bound(1, "min", least)?, bound(2, "max", most)?);
+    let low = bound(1, "min", least)?;
+    let high = bound(2, "max", most)?;
     let lowering = node.computes(move |frame| {
         let scalar = |bound: &Array| bound.reshape(&[]).context("min and max must be scalars");
         frame[x].clip(scalar(&frame[low])?, scalar(&frame[high])?)
     })?;
     Ok(lowering.or_on_host(move |frame| {
-        let (low, high) = (frame.host(low).reshape(&[]).ok()?, frame.host(high).reshape(&[]).ok()?);
+        let low = frame.host(low).reshape(&[]).ok()?;
+        let high = frame.host(high).reshape(&[]).ok()?;
         Tensor::zip([frame.host(x), &low, &high], dtype, |[x, low, high]| Some(smaller(larger(x, low), high)))
     }))
 }

@@ -21,7 +21,8 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn cast(node: &mut Binder, to: DType) -> Bound {
-    let (x, from) = (node.tensor(0, ANY)?, node.dtype(0)?);
+    let x = node.tensor(0, ANY)?;
+    let from = node.dtype(0)?;
     let directions = [("up", Direction::Up), ("down", Direction::Down), ("nearest", Direction::Nearest)];
     let rounding = Rounding {
         saturate: node.attr_or("saturate", true)?,
@@ -52,7 +53,9 @@ fn cast(node: &mut Binder, to: DType) -> Bound {
 }
 
 fn bit_cast(node: &mut Binder) -> Bound {
-    let (x, from, to) = (node.tensor(0, ANY)?, node.dtype(0)?, node.attr::<DType>("to")?);
+    let x = node.tensor(0, ANY)?;
+    let from = node.dtype(0)?;
+    let to = node.attr::<DType>("to")?;
     ensure!(from.bits() == to.bits(), "{from} and {to} differ in width");
     match to {
         // MLX's booleans must be 0 or 1.

@@ -16,7 +16,8 @@ fn determinant(node: &mut Binder) -> Bound {
         let mut product = Array::full(&[batch, &[1, 1]].concat(), x.dtype(), 1)?;
         // Each step takes the row with the largest first element out of the matrix, and clears that column.
         for left in (0..side).rev().filter(|_| frame[data].size() > 0) {
-            let (first, rest) = (Span::new(0, 1), Span::new(1, left));
+            let first = Span::new(0, 1);
+            let rest = Span::new(1, left);
             let best = x.slice_axis(-1, first)?.abs()?.index_of(Extreme::Largest, -2, false)?;
             let row = x.take_along(&best, -2)?;
             let pivot = row.slice_axis(-1, first)?;

@@ -67,8 +67,8 @@ struct Labelled {
 impl Labelled {
     /// Takes the diagonal of axes with the same label.
     fn new(array: &Array, term: &Term) -> Result<Self> {
-        let (mut array, mut labels) =
-            (array.clone(), term.labels(array.rank().saturating_sub(term.letters.len())));
+        let mut labels = term.labels(array.rank().saturating_sub(term.letters.len()));
+        let mut array = array.clone();
         ensure!(
             labels.len() == array.rank(),
             "a term of {} letters does not fit {array}",
@@ -124,11 +124,13 @@ impl Labelled {
         let keep = |label: &Label| {
             needed.contains(label) || shared.contains(label) && self.dim(label) == other.dim(label)
         };
-        let (a, b) = (self.keeping(keep)?, other.keeping(keep)?);
+        let a = self.keeping(keep)?;
+        let b = other.keeping(keep)?;
         let (batch, inner): (Vec<_>, Vec<_>) =
             shared.iter().copied().filter(keep).partition(|label| needed.contains(label));
         let own = |x: &Self| x.labels.iter().copied().filter(|label| !shared.contains(label)).collect_vec();
-        let (rows, columns) = (own(&a), own(&b));
+        let rows = own(&a);
+        let columns = own(&b);
         let labels = [&*batch, &rows, &columns].concat();
         if inner.is_empty() {
             return Ok(Self { array: a.arranged(&labels)?.mul(b.arranged(&labels)?)?, labels });
@@ -145,7 +147,8 @@ impl Labelled {
 }
 
 fn einsum(node: &mut Binder) -> Bound {
-    let (operands, (terms, output)) = (node.tensors(NUMERIC)?, parse(&node.attr::<String>("equation")?)?);
+    let operands = node.tensors(NUMERIC)?;
+    let (terms, output) = parse(&node.attr::<String>("equation")?)?;
     ensure!(
         terms.len() == operands.len(),
         "the equation has {} terms for {} inputs",

@@ -23,7 +23,8 @@ pub const OPERATORS: &[Operator] = &[
     op("BitShift", 11.., |node| {
         let shift = node
             .choice::<Pairwise>("direction", &[("LEFT", Array::shift_left), ("RIGHT", Array::shift_right)])?;
-        let (x, amount) = (node.tensor(0, INTEGER)?, node.tensor(1, INTEGER)?);
+        let x = node.tensor(0, INTEGER)?;
+        let amount = node.tensor(1, INTEGER)?;
         node.computes(move |frame| shift(&frame[x], &frame[amount]))
     }),
 ];
@@ -43,8 +44,10 @@ fn bitwise(node: &mut Binder, f: Pairwise, host: fn(i128, i128) -> i128) -> Boun
 }
 
 fn select(node: &mut Binder) -> Bound {
-    let (condition, dtype) = (node.tensor(0, BOOL)?, node.dtype(1)?);
-    let (a, b) = (node.tensor(1, NATIVE)?, node.tensor(2, NATIVE)?);
+    let condition = node.tensor(0, BOOL)?;
+    let dtype = node.dtype(1)?;
+    let a = node.tensor(1, NATIVE)?;
+    let b = node.tensor(2, NATIVE)?;
     let lowering = node.computes(move |frame| frame[a].keep_where(&frame[condition], &frame[b]))?;
     Ok(lowering.or_on_host(move |frame| {
         let operands = [condition, a, b].map(|operand| frame.host(operand));

@@ -9,19 +9,25 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn matmul(node: &mut Binder) -> Bound {
-    let (a, b) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?);
+    let a = node.tensor(0, NUMERIC)?;
+    let b = node.tensor(1, NUMERIC)?;
     node.computes(move |frame| frame[a].matmul(&frame[b]))
 }
 
 fn gemm(node: &mut Binder) -> Bound {
-    let (a, b, c) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?, node.optional_tensor(2, NUMERIC)?);
-    let (alpha, beta) = (node.attr_or("alpha", 1.0)?, node.attr_or("beta", 1.0)?);
-    let (flip_a, flip_b) = (node.attr_or("transA", false)?, node.attr_or("transB", false)?);
+    let a = node.tensor(0, NUMERIC)?;
+    let b = node.tensor(1, NUMERIC)?;
+    let c = node.optional_tensor(2, NUMERIC)?;
+    let alpha = node.attr_or("alpha", 1.0)?;
+    let beta = node.attr_or("beta", 1.0)?;
+    let flip_a = node.attr_or("transA", false)?;
+    let flip_b = node.attr_or("transB", false)?;
     node.computes(move |frame| {
         let matrix = |x: &Array, flip| {
             x.dims::<2>().and_then(|_| if flip { x.matrix_transpose() } else { Ok(x.clone()) })
         };
-        let (a, b) = (matrix(&frame[a], flip_a)?, matrix(&frame[b], flip_b)?);
+        let a = matrix(&frame[a], flip_a)?;
+        let b = matrix(&frame[b], flip_b)?;
         let dims = [a.dim(0)?, b.dim(1)?];
         match frame.get(c).filter(|_| beta != 0.0) {
             Some(c) if *shape::broadcast(&dims, c.shape())? != dims => {
@@ -34,11 +40,16 @@ fn gemm(node: &mut Binder) -> Bound {
 }
 
 fn fused_matmul(node: &mut Binder) -> Bound {
-    let (a, b, alpha) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.attr_or("alpha", 1.0)?);
-    let (flip_a, flip_b) = (node.attr_or("transA", false)?, node.attr_or("transB", false)?);
-    let (batch_a, batch_b) = (node.attr_or("transBatchA", false)?, node.attr_or("transBatchB", false)?);
+    let a = node.tensor(0, FLOAT)?;
+    let b = node.tensor(1, FLOAT)?;
+    let alpha = node.attr_or("alpha", 1.0)?;
+    let flip_a = node.attr_or("transA", false)?;
+    let flip_b = node.attr_or("transB", false)?;
+    let batch_a = node.attr_or("transBatchA", false)?;
+    let batch_b = node.attr_or("transBatchB", false)?;
     node.computes(move |frame| {
-        let (a, b) = (&frame[a], &frame[b]);
+        let a = &frame[a];
+        let b = &frame[b];
         let batched = a.rank() > 2 && a.rank() == b.rank();
         ensure!(batched || !(batch_a || batch_b), "cannot transpose the batches of {a} and {b}");
         let arranged = |x: &Array, batch_first: bool, flip: bool| {

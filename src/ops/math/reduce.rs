@@ -64,13 +64,15 @@ impl Axes {
 
 /// `f` takes the axes to reduce, and whether to keep them.
 fn reduces(node: &mut Binder, f: fn(&Array, &[i64], bool) -> Result<Array>) -> Bound {
-    let (x, axes) = (node.tensor(0, NUMERIC)?, Axes::new(node)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let axes = Axes::new(node)?;
     node.computes(move |frame| f(&frame[x], &axes.of(frame, frame[x].rank())?, axes.keep))
 }
 
 /// The reductions that shape arithmetic uses.
 fn folds(node: &mut Binder, reduction: Reduction) -> Bound {
-    let (x, axes) = (node.tensor(0, NATIVE)?, Axes::new(node)?);
+    let x = node.tensor(0, NATIVE)?;
+    let axes = Axes::new(node)?;
     let lowering =
         node.computes(move |frame| frame[x].reduce(reduction, &axes.of(frame, frame[x].rank())?, axes.keep))?;
     Ok(lowering.or_on_host(move |frame| {
@@ -109,8 +111,10 @@ fn sum_of_squares(x: &Array, axes: &[i64], keep: bool) -> Result<Array> {
 }
 
 fn accumulates(node: &mut Binder, reduction: Reduction) -> Bound {
-    let (x, axis) = (node.tensor(0, NUMERIC)?, node.ints(1)?);
-    let (reverse, exclusive) = (node.attr_or("reverse", false)?, node.attr_or("exclusive", false)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let axis = node.ints(1)?;
+    let reverse = node.attr_or("reverse", false)?;
+    let exclusive = node.attr_or("exclusive", false)?;
     node.computes(move |frame| {
         let &[axis] = &*frame[axis] else { bail!("axis must have one element") };
         frame[x].accumulate(reduction, axis, reverse, exclusive)

@@ -14,8 +14,10 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn index_of(node: &mut Binder, extreme: Extreme) -> Bound {
-    let (x, axis) = (node.tensor(0, NUMERIC)?, node.attr_or("axis", 0)?);
-    let (keep, last) = (node.attr_or("keepdims", true)?, node.attr_or("select_last_index", false)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let axis = node.attr_or("axis", 0)?;
+    let keep = node.attr_or("keepdims", true)?;
+    let last = node.attr_or("select_last_index", false)?;
     node.computes(move |frame| {
         let x = &frame[x];
         // Like the CPU provider, read a scalar as a vector.
@@ -29,7 +31,8 @@ fn index_of(node: &mut Binder, extreme: Extreme) -> Bound {
 }
 
 fn hardmax(node: &mut Binder) -> Bound {
-    let (x, axes) = (node.tensor(0, FLOAT)?, SoftmaxAxes::new(node)?);
+    let x = node.tensor(0, FLOAT)?;
+    let axes = SoftmaxAxes::new(node)?;
     node.computes(move |frame| {
         axes.apply(&frame[x], |x, axis| {
             if x.dim(axis)? == 0 {
@@ -43,8 +46,10 @@ fn hardmax(node: &mut Binder) -> Bound {
 }
 
 fn top_k(node: &mut Binder) -> Bound {
-    let (x, axis) = (node.tensor(0, NUMERIC)?, node.attr_or("axis", -1)?);
-    let (fixed, given) = (node.optional_attr::<i64>("k")?, node.optional_ints(1)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let axis = node.attr_or("axis", -1)?;
+    let fixed = node.optional_attr::<i64>("k")?;
+    let given = node.optional_ints(1)?;
     let extreme = if node.attr_or("largest", true)? { Extreme::Largest } else { Extreme::Smallest };
     node.ignore_attr("sorted");
     node.wants_output(1);

@@ -75,7 +75,8 @@ pub fn matrix(node: &mut Binder, name: &str, rows: i64) -> Result<Operand<Array>
 
 /// Binds `x @ coefficients.T + intercepts`.
 pub fn linear(node: &mut Binder, intercepts: Vec<f32>) -> Result<impl Fn(&Frame) -> Result<Array> + use<>> {
-    let (x, weights) = (node.tensor(0, NUMERIC)?, matrix(node, "coefficients", intercepts.len() as i64)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let weights = matrix(node, "coefficients", intercepts.len() as i64)?;
     let intercepts = node.literal(Tensor::vector(DType::F32, intercepts))?;
     Ok(move |frame: &Frame| {
         samples(&frame[x])?.matmul_add(&frame[weights].matrix_transpose()?, &frame[intercepts], 1.0, 1.0)
@@ -88,22 +89,26 @@ pub fn best_label(labels: &Array, scores: &Array) -> Result<Array> {
 }
 
 fn linear_regressor(node: &mut Binder) -> Bound {
-    let (targets, weights) = (node.attr_or("targets", 1i64)?, node.attr::<Vec<f32>>("coefficients")?.len());
+    let targets = node.attr_or("targets", 1i64)?;
+    let weights = node.attr::<Vec<f32>>("coefficients")?.len();
     ensure!((1..=weights as i64).contains(&targets), "targets = {targets} does not fit the coefficients");
     let intercepts = node.optional_attr::<Vec<f32>>("intercepts")?.filter(|given| !given.is_empty());
     let intercepts = intercepts.unwrap_or_else(|| vec![0.0; targets as usize]);
     ensure!(intercepts.len() as i64 == targets, "intercepts does not have one value per target");
-    let (scores, transform) = (linear(node, intercepts)?, Transform::new(node)?);
+    let scores = linear(node, intercepts)?;
+    let transform = Transform::new(node)?;
     node.computes(move |frame| transform.apply(&scores(frame)?))
 }
 
 fn linear_classifier(node: &mut Binder) -> Bound {
     let (intercepts, labels): (Vec<f32>, Vec<i64>) =
         (node.attr("intercepts")?, node.attr("classlabels_ints")?);
-    let (columns, transform) = (intercepts.len(), Transform::new(node)?);
+    let columns = intercepts.len();
+    let transform = Transform::new(node)?;
     ensure!(labels.len() == columns.max(2), "it has {} labels for {columns} scores", labels.len());
     let widen = (columns == 1).then(|| transform.second_class(true)).transpose()?;
-    let (scores, labels) = (linear(node, intercepts)?, node.literal(Tensor::vector(DType::I64, labels))?);
+    let scores = linear(node, intercepts)?;
+    let labels = node.literal(Tensor::vector(DType::I64, labels))?;
     // It tells how the model was trained.
     node.ignore_attr("multi_class");
     node.output_count();

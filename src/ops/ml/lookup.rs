@@ -59,10 +59,14 @@ fn listed(node: &mut Binder, prefix: &str) -> Result<Tensor> {
 }
 
 fn label_encoder(node: &mut Binder) -> Bound {
-    let (x, from, to) = (node.tensor(0, NUMERIC)?, node.dtype(0)?, node.output_dtype(0)?);
-    let (keys, values) = (listed(node, "keys")?, listed(node, "values")?);
+    let x = node.tensor(0, NUMERIC)?;
+    let from = node.dtype(0)?;
+    let to = node.output_dtype(0)?;
+    let keys = listed(node, "keys")?;
+    let values = listed(node, "values")?;
     ensure!(keys.size() == values.size(), "it has {} keys for {} values", keys.size(), values.size());
-    let (int, float) = (node.attr_or("default_int64", -1i64)?, node.attr_or("default_float", -0f32)?);
+    let int = node.attr_or("default_int64", -1i64)?;
+    let float = node.attr_or("default_float", -0f32)?;
     let default = node.optional_attr::<Tensor>("default_tensor")?.and_then(|tensor| tensor.numbers().next());
     let default = default.unwrap_or(if to.is_float() { float.into() } else { int.into() });
     node.ignore_attr("default_string");
@@ -73,8 +77,10 @@ fn label_encoder(node: &mut Binder) -> Bound {
 }
 
 fn one_hot_encoder(node: &mut Binder) -> Bound {
-    let (x, categories) = (node.tensor(0, NUMERIC)?, node.attr::<Vec<i64>>("cats_int64s")?);
-    let (allows_unknown, count) = (node.attr_or("zeros", true)?, categories.len() as i64);
+    let x = node.tensor(0, NUMERIC)?;
+    let categories = node.attr::<Vec<i64>>("cats_int64s")?;
+    let allows_unknown = node.attr_or("zeros", true)?;
+    let count = categories.len() as i64;
     let table = Table::of_ints(node, (0..count).rev().map(|at| (categories[at as usize], at)), -1)?;
     node.computes(move |frame| {
         let found = table.get(frame, &frame[x])?;
@@ -101,7 +107,9 @@ impl Trie {
     /// `starts` says where the 1-grams, 2-grams and so on begin in `pool`.
     fn new(pool: &[i64], starts: &[i64]) -> Result<Self> {
         let tokens: HashMap<_, _> = pool.iter().copied().unique().zip(1..).collect();
-        let (stride, mut edges, mut ends) = (tokens.len() as i64 + 1, HashMap::new(), Vec::new());
+        let stride = tokens.len() as i64 + 1;
+        let mut edges = HashMap::new();
+        let mut ends = Vec::new();
         let bounds = starts.iter().map(|&start| start as usize).chain([pool.len()]).tuple_windows();
         for (length, (start, end)) in (1..).zip(bounds) {
             let grams = pool.get(start..end).filter(|grams| grams.len() % length == 0);
@@ -136,8 +144,8 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
         ends.len() <= columns.len().min(weights.len()),
         "ngram_indexes or weights does not cover the pool"
     );
-    let (tokens, edges) =
-        (Table::of_ints(node, tokens.into_iter(), 0)?, Table::of_ints(node, edges.into_iter(), 0)?);
+    let tokens = Table::of_ints(node, tokens.into_iter(), 0)?;
+    let edges = Table::of_ints(node, edges.into_iter(), 0)?;
     let weights = ends.iter().zip(weights).map(|(&state, weight)| (state.into(), weight.into()));
     let weights = Table::new(node, (DType::I64, DType::F32), weights, 0.into())?;
     // Misses go to one more column, which is then dropped.
@@ -158,8 +166,8 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
                 found.extend((size >= shortest).then(|| states.clone()));
             }
         }
-        let (found, zeros) =
-            (Array::concat(&found.iter().collect_vec(), 1)?, Array::full(&[rows, width + 1], DType::F32, 0)?);
+        let found = Array::concat(&found.iter().collect_vec(), 1)?;
+        let zeros = Array::full(&[rows, width + 1], DType::F32, 0)?;
         let hits = IndexTuples::along(&columns.get(frame, &found)?, zeros.shape(), 1)?;
         let totals = zeros.scatter(&hits, &weights.get(frame, &found)?, counts.then_some(Reduction::Sum))?;
         let dims = if x.rank() == 2 { vec![rows, width] } else { vec![width] };

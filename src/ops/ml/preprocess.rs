@@ -39,7 +39,8 @@ fn scaler(node: &mut Binder) -> Bound {
 }
 
 fn imputer(node: &mut Binder) -> Bound {
-    let (x, dtype) = (node.tensor(0, NUMERIC)?, node.dtype(0)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let dtype = node.dtype(0)?;
     let floats = (
         node.attr_or("imputed_value_floats", Vec::<f32>::new())?,
         node.attr_or("replaced_value_float", 0f32)?,
@@ -70,7 +71,8 @@ fn normalizer(node: &mut Binder) -> Bound {
         ("L1", |x| x.abs()?.reduce(Reduction::Sum, &[1], true)),
         ("L2", |x| x.square()?.reduce(Reduction::Sum, &[1], true)?.sqrt()),
     ];
-    let (x, norm) = (node.tensor(0, NUMERIC)?, node.choice("norm", &norms)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let norm = node.choice("norm", &norms)?;
     node.computes(move |frame| {
         let rows = samples(&frame[x])?;
         let norm = norm(&rows)?;
@@ -79,7 +81,8 @@ fn normalizer(node: &mut Binder) -> Bound {
 }
 
 fn binarizer(node: &mut Binder) -> Bound {
-    let (x, threshold) = (node.tensor(0, NUMERIC)?, node.attr_or("threshold", 0f32)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let threshold = node.attr_or("threshold", 0f32)?;
     node.computes(move |frame| {
         let x = &frame[x];
         x.not_equal(x)?.fail_if_any("the input has a NaN")?;
@@ -88,7 +91,8 @@ fn binarizer(node: &mut Binder) -> Bound {
 }
 
 fn array_feature_extractor(node: &mut Binder) -> Bound {
-    let (x, indices) = (node.tensor(0, NUMERIC)?, node.tensor(1, INDEX)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let indices = node.tensor(1, INDEX)?;
     node.computes(move |frame| {
         let x = &frame[x];
         let indices = frame[indices].within(0..=x.dim(-1)? - 1, "index")?;
@@ -97,7 +101,8 @@ fn array_feature_extractor(node: &mut Binder) -> Bound {
 }
 
 fn feature_vectorizer(node: &mut Binder) -> Bound {
-    let (inputs, widths) = (node.tensors(NUMERIC)?, node.attr::<Vec<i64>>("inputdimensions")?);
+    let inputs = node.tensors(NUMERIC)?;
+    let widths = node.attr::<Vec<i64>>("inputdimensions")?;
     let valid = widths.len() == inputs.len() && widths.iter().all(|&width| width >= 0);
     ensure!(valid, "inputdimensions = {widths:?} does not fit {} inputs", inputs.len());
     node.computes(move |frame| {

@@ -25,7 +25,8 @@ enum Kernel {
 /// Binds the kernel function of each sample and each of `count` support vectors.
 fn similarities(node: &mut Binder, count: i64) -> Result<impl Fn(&Frame) -> Result<Array> + use<>> {
     use Kernel::*;
-    let (x, vectors) = (node.tensor(0, NUMERIC)?, matrix(node, "support_vectors", count)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let vectors = matrix(node, "support_vectors", count)?;
     let kernels = [("LINEAR", Linear), ("POLY", Polynomial), ("RBF", Radial), ("SIGMOID", Sigmoid)];
     let kernel = node.choice("kernel_type", &kernels)?;
     let (gamma, constant, degree) = match node.attr_or("kernel_params", Vec::<f32>::new())?[..] {
@@ -34,7 +35,8 @@ fn similarities(node: &mut Binder, count: i64) -> Result<impl Fn(&Frame) -> Resu
         _ => bail!("kernel_params does not have three values"),
     };
     Ok(move |frame: &Frame| {
-        let (x, vectors) = (samples(&frame[x])?, &frame[vectors]);
+        let x = samples(&frame[x])?;
+        let vectors = &frame[vectors];
         ensure!(x.dim(1)? == vectors.dim(1)?, "{x} does not have {} features", vectors.dim(1)?);
         let products = |factor| x.matmul_scaled(&vectors.matrix_transpose()?, factor);
         match kernel {
@@ -48,7 +50,8 @@ fn similarities(node: &mut Binder, count: i64) -> Result<impl Fn(&Frame) -> Resu
 
 /// By subtraction, since a matrix product would lose short distances between distant points.
 fn squared_distances(x: &Array, vectors: &Array) -> Result<Array> {
-    let (count, block) = (vectors.dim(0)?, (DIFFERENCES / x.size().max(1)).max(1));
+    let count = vectors.dim(0)?;
+    let block = (DIFFERENCES / x.size().max(1)).max(1);
     let part = |start: i64| {
         let some = vectors.slice_axis(0, Span::new(start, (count - start).min(block as i64)))?;
         x.unsqueeze(1)?.sub(some)?.square()?.reduce(Reduction::Sum, &[2], false)
@@ -67,7 +70,8 @@ fn without_vectors(node: &mut Binder, columns: usize) -> Result<impl Fn(&Frame) 
 }
 
 fn svm_regressor(node: &mut Binder) -> Bound {
-    let (count, one_class) = (node.attr_or("n_supports", 0)?, node.attr_or("one_class", false)?);
+    let count = node.attr_or("n_supports", 0)?;
+    let one_class = node.attr_or("one_class", false)?;
     // The CPU provider does not apply it.
     node.ignore_attr("post_transform");
     let finish =
@@ -77,7 +81,8 @@ fn svm_regressor(node: &mut Binder) -> Bound {
         return node.computes(move |frame| finish(scores(frame)?));
     }
     let similarities = similarities(node, count)?;
-    let (weights, rho) = (table(node, "coefficients", [count, 1])?, table(node, "rho", [1, 1])?);
+    let weights = table(node, "coefficients", [count, 1])?;
+    let rho = table(node, "rho", [1, 1])?;
     node.computes(move |frame| {
         finish(similarities(frame)?.matmul_add(&frame[weights], &frame[rho], 1.0, 1.0)?)
     })
@@ -92,7 +97,8 @@ fn table(node: &mut Binder, name: &str, dims: [i64; 2]) -> Result<Operand<Array>
 fn svm_classifier(node: &mut Binder) -> Bound {
     let (labels, sizes): (Vec<i64>, Vec<i64>) =
         (node.attr("classlabels_ints")?, node.attr_or("vectors_per_class", vec![])?);
-    let (classes, transform) = (labels.len() as i64, Transform::new(node)?);
+    let classes = labels.len() as i64;
+    let transform = Transform::new(node)?;
     ensure!(classes >= 2, "it has fewer than two classes");
     let labels = node.literal(Tensor::vector(DType::I64, labels))?;
     let calibrated = !node.attr_or("prob_a", Vec::<f32>::new())?.is_empty();
@@ -102,7 +108,8 @@ fn svm_classifier(node: &mut Binder) -> Bound {
         let positive = node.attr::<Vec<f32>>("coefficients")?.iter().all(|&weight| weight >= 0.0);
         let scores = without_vectors(node, classes as usize)?;
         return node.computes(move |frame| {
-            let (scores, labels) = (scores(frame)?, &frame[labels]);
+            let scores = scores(frame)?;
+            let labels = &frame[labels];
             let mut label = best_label(labels, &scores)?;
             if classes == 2 && !calibrated {
                 // The CPU provider gives the second label whenever either score is high.
@@ -117,7 +124,8 @@ fn svm_classifier(node: &mut Binder) -> Bound {
     let valid =
         sizes.len() as i64 == classes && sizes.iter().all(|&size| (0..=i32::MAX.into()).contains(&size));
     ensure!(valid, "vectors_per_class = {sizes:?} does not fit {classes} classes");
-    let (pairs, decisions) = (classes * (classes - 1) / 2, decisions(node, sizes)?);
+    let pairs = classes * (classes - 1) / 2;
+    let decisions = decisions(node, sizes)?;
     let mut per_pair = |name| table(node, name, [1, pairs]);
     let calibration = if calibrated { Some((per_pair("prob_a")?, per_pair("prob_b")?)) } else { None };
     let widen = (classes == 2 && !calibrated)
@@ -141,15 +149,19 @@ fn svm_classifier(node: &mut Binder) -> Bound {
 
 /// Binds the score of each pair of classes, which is positive where the first wins.
 fn decisions(node: &mut Binder, sizes: Vec<i64>) -> Result<impl Fn(&Frame) -> Result<Array> + use<>> {
-    let (rivals, count) = (sizes.len() as i64 - 1, sizes.iter().sum());
-    let (similarities, weights) = (similarities(node, count)?, table(node, "coefficients", [rivals, count])?);
+    let rivals = sizes.len() as i64 - 1;
+    let count = sizes.iter().sum();
+    let similarities = similarities(node, count)?;
+    let weights = table(node, "coefficients", [rivals, count])?;
     let rho = table(node, "rho", [1, rivals * (rivals + 1) / 2])?;
     let pairs = || (0..=rivals).tuple_combinations::<(_, _)>();
     let firsts = node.literal(Tensor::vector(DType::I64, pairs().map(|(i, j)| i * rivals + j - 1)))?;
     let seconds = node.literal(Tensor::vector(DType::I64, pairs().map(|(i, j)| j * rivals + i)))?;
     Ok(move |frame: &Frame| {
         // What each class's own vectors say against each of its rivals.
-        let (similarities, mut parts, mut start) = (similarities(frame)?, Vec::new(), 0);
+        let similarities = similarities(frame)?;
+        let mut parts = Vec::new();
+        let mut start = 0;
         for &size in &sizes {
             let own = Span::new(start, size);
             parts.push(

@@ -49,16 +49,19 @@ pub fn thresholded_relu(x: &Array, alpha: f32) -> Result<Array> {
 }
 
 fn prelu(node: &mut Binder) -> Bound {
-    let (x, slope) = (node.tensor(0, NUMERIC)?, node.tensor(1, NUMERIC)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let slope = node.tensor(1, NUMERIC)?;
     node.computes(move |frame| {
-        let (x, slope) = (&frame[x], &frame[slope]);
+        let x = &frame[x];
+        let slope = &frame[slope];
         formula!(|x, slope| x.keep_where(&x.greater(0)?, x.mul(slope)?))
     })
 }
 
 /// Integers go through float32, as on the CPU provider.
 fn shrink(node: &mut Binder) -> Bound {
-    let (threshold, bias) = (node.attr_or("lambd", 0.5f32)?, node.attr_or("bias", 0f32)?);
+    let threshold = node.attr_or("lambd", 0.5f32)?;
+    let bias = node.attr_or("bias", 0f32)?;
     unary(node, NUMERIC, move |x| {
         formula!(|x, threshold, bias| {
             let above = x.sub(bias)?.keep_where(&x.greater(threshold)?, 0)?;
@@ -72,7 +75,8 @@ pub fn elu(x: &Array, alpha: &Array) -> Result<Array> {
 }
 
 fn selu(node: &mut Binder) -> Bound {
-    let (alpha, gamma) = (node.attr_or("alpha", 1.673_263_2_f32)?, node.attr_or("gamma", 1.050_701_f32)?);
+    let alpha = node.attr_or("alpha", 1.673_263_2_f32)?;
+    let gamma = node.attr_or("gamma", 1.050_701_f32)?;
     unary(node, FLOAT, move |x| formula!(|x, alpha, gamma| elu(x, alpha)?.mul(gamma)))
 }
 
@@ -81,7 +85,8 @@ fn celu(x: &Array, alpha: f32) -> Result<Array> {
 }
 
 fn hard_sigmoid(node: &mut Binder) -> Bound {
-    let (alpha, beta) = (node.attr_or("alpha", 0.2f32)?, node.attr_or("beta", 0.5f32)?);
+    let alpha = node.attr_or("alpha", 0.2f32)?;
+    let beta = node.attr_or("beta", 0.5f32)?;
     unary(node, FLOAT, move |x| clipped_line(x, alpha, beta))
 }
 
@@ -94,9 +99,12 @@ pub fn swish(x: &Array, alpha: f32) -> Result<Array> {
 }
 
 fn swiglu(node: &mut Binder) -> Bound {
-    let (gate, value, alpha) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.attr_or("alpha", 1f32)?);
+    let gate = node.tensor(0, FLOAT)?;
+    let value = node.tensor(1, FLOAT)?;
+    let alpha = node.attr_or("alpha", 1f32)?;
     node.computes(move |frame| {
-        let (gate, value) = (&frame[gate], &frame[value]);
+        let gate = &frame[gate];
+        let value = &frame[value];
         ensure!(gate.shape() == value.shape(), "{gate} and {value} differ in shape");
         formula!(|gate, value, alpha| gate.mul(alpha)?.sigmoid()?.mul(gate)?.mul(value))
     })
@@ -134,15 +142,21 @@ fn split_gelu(x: &Array, bias: &Array) -> Result<Array> {
     let size = x.dim(-1)? / 2;
     ensure!(size * 2 == x.dim(-1)?, "the last axis of {x} is odd");
     let half = |whole: &Array, start| whole.slice_axis(-1, Span::new(start, size));
-    let (value, value_bias, gate, gate_bias) =
-        (&half(x, 0)?, half(bias, 0)?, half(x, size)?, half(bias, size)?);
+    let value = &half(x, 0)?;
+    let value_bias = half(bias, 0)?;
+    let gate = half(x, size)?;
+    let gate_bias = half(bias, size)?;
     formula!(|value, value_bias, gate, gate_bias| gate.add(gate_bias)?.gelu()?.mul(value.add(value_bias)?))
 }
 
 fn bias_add(node: &mut Binder) -> Bound {
-    let (x, bias, skip) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let bias = node.tensor(1, FLOAT)?;
+    let skip = node.tensor(2, FLOAT)?;
     node.computes(move |frame| {
-        let (x, bias, skip) = (&frame[x], &frame[bias], &frame[skip]);
+        let x = &frame[x];
+        let bias = &frame[bias];
+        let skip = &frame[skip];
         check_bias(x, bias)?;
         ensure!(x.shape() == skip.shape(), "{x} and {skip} differ in shape");
         formula!(|x, bias, skip| x.add(bias)?.add(skip))
@@ -150,7 +164,8 @@ fn bias_add(node: &mut Binder) -> Bound {
 }
 
 fn biased(node: &mut Binder, f: fn(&Array, &Array) -> Result<Array>) -> Bound {
-    let (x, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let bias = node.tensor(1, FLOAT)?;
     node.computes(move |frame| check_bias(&frame[x], &frame[bias]).and_then(|()| f(&frame[x], &frame[bias])))
 }
 
@@ -160,7 +175,8 @@ fn check_bias(x: &Array, bias: &Array) -> Result<()> {
 }
 
 fn normalizes(node: &mut Binder, f: fn(&Array, i64) -> Result<Array>) -> Bound {
-    let (x, axes) = (node.tensor(0, FLOAT)?, SoftmaxAxes::new(node)?);
+    let x = node.tensor(0, FLOAT)?;
+    let axes = SoftmaxAxes::new(node)?;
     node.computes(move |frame| axes.apply(&frame[x], f))
 }
 

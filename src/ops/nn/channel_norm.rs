@@ -9,11 +9,13 @@ use crate::ops::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     op("BatchNormalization", 7.., batch_normalization),
     op("InstanceNormalization", 6.., |node| {
-        let (x, norm) = (node.tensor(0, FLOAT)?, Norm::new(node)?);
+        let x = node.tensor(0, FLOAT)?;
+        let norm = Norm::new(node)?;
         node.computes(move |frame| norm.in_groups(frame, &frame[x], frame[x].dim(1)?.max(1)))
     }),
     op("GroupNormalization", 18.., |node| {
-        let (x, groups) = (node.tensor(0, FLOAT)?, node.attr("num_groups")?);
+        let x = node.tensor(0, FLOAT)?;
+        let groups = node.attr("num_groups")?;
         let norm = Norm { per_group: node.version() < 21, ..Norm::new(node)? };
         // Statistics are always computed in at least float32.
         node.ignore_attr("stash_type");
@@ -47,7 +49,8 @@ struct Norm {
 
 impl Norm {
     fn new(node: &mut Binder) -> Result<Self> {
-        let (gain, bias) = (node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
+        let gain = node.tensor(1, FLOAT)?;
+        let bias = node.tensor(2, FLOAT)?;
         Ok(Self { gain, bias, epsilon: node.attr_or("epsilon", 1e-5)?, per_group: false })
     }
 
@@ -58,14 +61,18 @@ impl Norm {
         gain: &Array,
         bias: &Array,
     ) -> Result<Array> {
-        let (gain, bias, epsilon) = (per_channel(gain, x)?, per_channel(bias, x)?, self.epsilon);
+        let gain = per_channel(gain, x)?;
+        let bias = per_channel(bias, x)?;
+        let epsilon = self.epsilon;
         formula!(|x, mean, variance, epsilon, gain, bias| {
             x.sub(mean)?.mul(variance.add(epsilon)?.rsqrt()?.mul(gain)?)?.add(bias)
         })
     }
 
     fn in_groups(&self, frame: &Frame, x: &Array, groups: i64) -> Result<Array> {
-        let (spatial, batch, channels) = (spatial_axes(x)?, x.dim(0)?, x.dim(1)?);
+        let spatial = spatial_axes(x)?;
+        let batch = x.dim(0)?;
+        let channels = x.dim(1)?;
         ensure!(
             groups > 0 && channels % groups == 0,
             "{channels} channels do not split into {groups} groups"
@@ -84,7 +91,8 @@ impl Norm {
 }
 
 fn batch_normalization(node: &mut Binder) -> Bound {
-    let (x, spatial) = (node.tensor(0, FLOAT)?, node.attr_or("spatial", true)?);
+    let x = node.tensor(0, FLOAT)?;
+    let spatial = node.attr_or("spatial", true)?;
     let has_statistics = node.version() < 14 && node.output_count() > 1;
     if node.attr_or("training_mode", has_statistics)? {
         ensure!(spatial, "training needs spatial = 1");
@@ -103,7 +111,8 @@ fn batch_normalization(node: &mut Binder) -> Bound {
         Array::concat(&[&scale.unsqueeze(0)?, &shift.unsqueeze(0)?], 0)
     });
     node.computes(move |frame| {
-        let (x, line) = (&frame[x], &frame[line]);
+        let x = &frame[x];
+        let line = &frame[line];
         let dims = &line.shape()[1..];
         ensure!(
             x.rank() > 0 && (spatial || dims == &x.shape()[1..]),
@@ -113,7 +122,8 @@ fn batch_normalization(node: &mut Binder) -> Bound {
             let values = line.slice_axis(0, Span::new(row, 1))?.reshape(dims)?;
             if spatial { per_channel(&values, x) } else { Ok(values) }
         });
-        let (scale, shift) = (scale?, shift?);
+        let scale = scale?;
+        let shift = shift?;
         formula!(|x, scale, shift| x.mul(scale)?.add(shift))
     })
 }
@@ -127,7 +137,8 @@ fn batch_training(node: &mut Binder, x: Operand<Array>) -> Bound {
         let axes: Shape = (0..x.rank() as i64).filter(|&axis| axis != 1).collect();
         let statistics = moments(x, |x| x.reduce(Reduction::Mean, &axes, true))?;
         let mut results = vec![norm.apply(x, &statistics, &frame[norm.gain], &frame[norm.bias])?];
-        let (mean, variance) = (statistics.0.reshape(&[-1])?, statistics.1.reshape(&[-1])?);
+        let mean = statistics.0.reshape(&[-1])?;
+        let variance = statistics.1.reshape(&[-1])?;
         for (old, new) in running.into_iter().zip([&mean, &variance]) {
             per_channel(&frame[old], x)?;
             results.push(frame[old].widen()?.mul(momentum)?.add(new.mul(1.0 - f64::from(momentum))?)?);
@@ -139,9 +150,13 @@ fn batch_training(node: &mut Binder, x: Operand<Array>) -> Bound {
 }
 
 fn group_norm(node: &mut Binder) -> Bound {
-    let (x, norm, groups) = (node.tensor(0, FLOAT)?, Norm::new(node)?, node.attr("groups")?);
-    let (skip, skip_bias) = (node.optional_tensor(3, FLOAT)?, node.optional_tensor(4, FLOAT)?);
-    let (is_last, activation) = (node.attr_or("channels_last", true)?, node.attr::<i64>("activation")?);
+    let x = node.tensor(0, FLOAT)?;
+    let norm = Norm::new(node)?;
+    let groups = node.attr("groups")?;
+    let skip = node.optional_tensor(3, FLOAT)?;
+    let skip_bias = node.optional_tensor(4, FLOAT)?;
+    let is_last = node.attr_or("channels_last", true)?;
+    let activation = node.attr::<i64>("activation")?;
     ensure!(matches!(activation, 0 | 1), "activation = {activation} is not supported");
     node.wants_output(1);
     node.computes(move |frame| {
@@ -176,11 +191,13 @@ fn local_response(node: &mut Binder) -> Bound {
             return channels_first(&x);
         }
         let channels = x.dim(-1)?;
-        let (before, after) = (((size - 1) / 2).min(channels), (size / 2).min(channels));
+        let before = ((size - 1) / 2).min(channels);
+        let after = (size / 2).min(channels);
         let window = Window { size: before + after + 1, stride: 1, dilation: 1, before, after };
         let squares = x.square()?.reshape(&[-1, channels, 1])?.windows(&[window], 0)?;
         let sums = squares.reduce(Reduction::Sum, &[2], false)?.reshape(x.shape())?;
-        let (x, alpha) = (&x, alpha / size as f32);
+        let x = &x;
+        let alpha = alpha / size as f32;
         channels_first(&formula!(|x, sums, alpha, bias, beta| x.div(sums.mul(alpha)?.add(bias)?.pow(beta)?))?)
     })
 }

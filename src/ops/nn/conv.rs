@@ -8,14 +8,16 @@ use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
     op("Conv", 1.., |node| {
-        let (x, conv) = (node.tensor(0, FLOAT)?, Conv::new(node, true)?);
+        let x = node.tensor(0, FLOAT)?;
+        let conv = Conv::new(node, true)?;
         node.computes(move |frame| conv.apply(frame, &frame[x]))
     })
     .limits(
         "`auto_pad` never trims the input, as the CPU provider can where a stride is well over the kernel",
     ),
     op("NhwcConv", 1.., |node| {
-        let (x, conv) = (node.tensor(0, FLOAT)?, Conv::new(node, false)?);
+        let x = node.tensor(0, FLOAT)?;
+        let conv = Conv::new(node, false)?;
         node.computes(move |frame| channels_last(&conv.apply(frame, &channels_first(&frame[x])?)?))
     })
     .domain("com.microsoft"),
@@ -70,13 +72,16 @@ impl Conv {
 }
 
 fn fused_conv(node: &mut Binder) -> Bound {
-    let (x, conv, addend) = (node.tensor(0, FLOAT)?, Conv::new(node, true)?, node.optional_tensor(3, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let conv = Conv::new(node, true)?;
+    let addend = node.optional_tensor(3, FLOAT)?;
     let parameters: Vec<f32> = node.attr_or("activation_params", Vec::new())?;
     let activation = node.optional_attr::<String>("activation")?;
     let activation =
         activation.map(|name| Activation::new(&name, |at| parameters.get(at).copied())).transpose()?;
     node.computes(move |frame| {
-        let (y, addend) = (conv.apply(frame, &frame[x])?, frame.get(addend));
+        let y = conv.apply(frame, &frame[x])?;
+        let addend = frame.get(addend);
         ensure!(addend.is_none_or(|addend| addend.shape() == y.shape()), "Z does not have the shape of {y}");
         let y = y.affine(None, addend)?;
         activation.map_or(Ok(y.clone()), |activation| activation.apply(&y))
@@ -84,10 +89,14 @@ fn fused_conv(node: &mut Binder) -> Bound {
 }
 
 fn conv_transpose(node: &mut Binder) -> Bound {
-    let (x, bias) = (node.tensor(0, FLOAT)?, node.optional_tensor(2, FLOAT)?);
-    let (geometry, groups) = (Geometry::new(node)?, node.attr_or("group", 1)?);
-    let (extra, wanted) = (sizes(node, "output_padding", 0)?, sizes(node, "output_shape", 0)?);
-    let (weights, outline) = (node.tensor(1, FLOAT)?, node.tensor(1, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let bias = node.optional_tensor(2, FLOAT)?;
+    let geometry = Geometry::new(node)?;
+    let groups = node.attr_or("group", 1)?;
+    let extra = sizes(node, "output_padding", 0)?;
+    let wanted = sizes(node, "output_shape", 0)?;
+    let weights = node.tensor(1, FLOAT)?;
+    let outline = node.tensor(1, FLOAT)?;
     // An empty slice keeps the weights' window without their bytes.
     let outline = node.prepared(outline, "outline", |weights| weights.slice_axis(0, Span::new(0, 0)));
     let phasing = geometry.clone();
@@ -95,8 +104,10 @@ fn conv_transpose(node: &mut Binder) -> Bound {
         weights.phased_weights(&phasing.as_given(kernel_of(&channels_last(weights)?)?)?, groups)
     });
     node.computes(move |frame| {
-        let (x, kernel) = (&frame[x], &frame[outline].shape()[2..]);
-        let (rank, mut windows) = (kernel.len(), geometry.as_given(kernel)?);
+        let x = &frame[x];
+        let kernel = &frame[outline].shape()[2..];
+        let rank = kernel.len();
+        let mut windows = geometry.as_given(kernel)?;
         ensure!(x.rank() == rank + 2, "a kernel of {kernel:?} does not fit {x}");
         let wanted = if wanted.len() == rank + 2 { &wanted[2..] } else { &wanted[..] };
         ensure!(
@@ -123,15 +134,19 @@ fn conv_transpose(node: &mut Binder) -> Bound {
 }
 
 fn causal_conv(node: &mut Binder) -> Bound {
-    let (x, weights) = (node.tensor(0, FLOAT)?, weights_last(node)?);
-    let (bias, past) = (node.optional_tensor(2, FLOAT)?, node.optional_tensor(3, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let weights = weights_last(node)?;
+    let bias = node.optional_tensor(2, FLOAT)?;
+    let past = node.optional_tensor(3, FLOAT)?;
     let gated = node.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     let dilation: i64 = node.attr_or("dilation", 1)?;
     ensure!(dilation > 0, "dilation = {dilation} is not positive");
     node.wants_output(1);
     node.computes(move |frame| {
-        let (x, weights) = (&frame[x], &frame[weights]);
-        let ([batch, channels, length], [outputs, size, inputs]) = (x.dims()?, weights.dims()?);
+        let x = &frame[x];
+        let weights = &frame[weights];
+        let [batch, channels, length] = x.dims()?;
+        let [outputs, size, inputs] = weights.dims()?;
         ensure!(outputs == channels && inputs == 1 && size > 0, "the weights are not one kernel per channel");
         let dims = [batch, channels, (size - 1).saturating_mul(dilation)];
         let past =
@@ -147,16 +162,21 @@ fn causal_conv(node: &mut Binder) -> Bound {
 }
 
 fn col2im(node: &mut Binder) -> Bound {
-    let (x, image, block) = (node.tensor(0, NUMERIC)?, node.ints(1)?, node.ints(2)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let image = node.ints(1)?;
+    let block = node.ints(2)?;
     let geometry = Geometry::new(node)?;
     node.computes(move |frame| {
-        let (x, image, block) = (&frame[x], &frame[image], &frame[block]);
+        let x = &frame[x];
+        let image = &frame[image];
+        let block = &frame[block];
         let valid = image.len() == block.len() && image.iter().all(|dim| (1..=i32::MAX.into()).contains(dim));
         ensure!(valid, "an image of {image:?} does not fit blocks of {block:?}");
         let windows = geometry.as_given(block)?;
         let counts: Shape =
             windows.iter().zip(image).map(|(window, &dim)| window.count(dim)).try_collect()?;
-        let ([batch, rows, columns], area) = (x.dims()?, shape::element_count(block)? as i64);
+        let [batch, rows, columns] = x.dims()?;
+        let area = shape::element_count(block)? as i64;
         let fits = rows % area == 0 && columns as usize == shape::element_count(&counts)?;
         ensure!(fits, "{x} does not hold {counts:?} blocks of {block:?}");
         let mut y = x.widen()?.reshape(&[&[batch, rows / area], &**block, &counts].concat())?;

@@ -8,22 +8,31 @@ use crate::ops::prelude::*;
 pub const OPERATORS: &[Operator] = &[op("DeformConv", 19.., deform_conv)];
 
 fn deform_conv(node: &mut Binder) -> Bound {
-    let (x, weights, offsets) = (node.tensor(0, FLOAT)?, weights_last(node)?, node.tensor(2, FLOAT)?);
-    let (bias, mask) = (node.optional_tensor(3, FLOAT)?, node.optional_tensor(4, FLOAT)?);
-    let (geometry, groups) = (Geometry::new(node)?, node.attr_or("group", 1)?);
+    let x = node.tensor(0, FLOAT)?;
+    let weights = weights_last(node)?;
+    let offsets = node.tensor(2, FLOAT)?;
+    let bias = node.optional_tensor(3, FLOAT)?;
+    let mask = node.optional_tensor(4, FLOAT)?;
+    let geometry = Geometry::new(node)?;
+    let groups = node.attr_or("group", 1)?;
     let fields: i64 = node.attr_or("offset_group", 1)?;
     node.computes(move |frame| {
-        let (x, weights, offsets) = (&frame[x], &frame[weights], &frame[offsets]);
+        let x = &frame[x];
+        let weights = &frame[weights];
+        let offsets = &frame[offsets];
         let kernel = kernel_of(weights)?;
         let windows = geometry.windows(x, kernel)?;
-        let (batch, channels, spatial) = (x.dim(0)?, x.dim(1)?, &x.shape()[2..]);
+        let batch = x.dim(0)?;
+        let channels = x.dim(1)?;
+        let spatial = &x.shape()[2..];
         ensure!(
             fields > 0 && channels % fields == 0,
             "{channels} channels do not split into {fields} offset groups"
         );
         let counts: Shape =
             windows.iter().zip(spatial).map(|(window, &dim)| window.count(dim)).try_collect()?;
-        let (taps, rank) = (shape::element_count(kernel)? as i64, kernel.len() as i64);
+        let taps = shape::element_count(kernel)? as i64;
+        let rank = kernel.len() as i64;
         // Both become `[batch, fields, positions..., window..., parts]`.
         let by_tap = |values: &Array, parts: i64| {
             let dims = [&[batch, shape::element_count(&[fields, taps, parts])? as i64], &*counts].concat();

@@ -4,11 +4,13 @@ use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
     op("NegativeLogLikelihoodLoss", 12.., |node| {
-        let (log_chances, loss) = (node.tensor(0, FLOAT)?, Loss::new(node)?);
+        let log_chances = node.tensor(0, FLOAT)?;
+        let loss = Loss::new(node)?;
         node.computes(move |frame| loss.of(&frame[log_chances], frame))
     }),
     op("SoftmaxCrossEntropyLoss", 12.., |node| {
-        let (scores, loss) = (node.tensor(0, FLOAT)?, Loss::new(node)?);
+        let scores = node.tensor(0, FLOAT)?;
+        let loss = Loss::new(node)?;
         node.wants_output(1);
         node.computes(move |frame| {
             let log_chances = frame[scores].widen()?.log_softmax(1)?;
@@ -37,7 +39,8 @@ impl Loss {
 
     /// `log_chances` has the classes on axis 1.
     fn of(&self, log_chances: &Array, frame: &Frame) -> Result<Array> {
-        let (labels, classes) = (&frame[self.labels], log_chances.dim(1)?);
+        let labels = &frame[self.labels];
+        let classes = log_chances.dim(1)?;
         let dims = [&log_chances.shape()[..1], &log_chances.shape()[2..]].concat();
         ensure!(labels.shape() == dims, "the labels {labels} do not fit {log_chances}");
         let counted = self.ignored.map(|ignored| labels.cast(DType::I64)?.not_equal(ignored)).transpose()?;

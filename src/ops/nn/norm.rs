@@ -7,7 +7,9 @@ use crate::ops::prelude::*;
 pub const OPERATORS: &[Operator] = &[
     op("LayerNormalization", 1.., layer_normalization),
     op("LpNormalization", 1.., |node| {
-        let (x, axis, p) = (node.tensor(0, FLOAT)?, node.attr_or("axis", -1)?, norm_order(node)?);
+        let x = node.tensor(0, FLOAT)?;
+        let axis = node.attr_or("axis", -1)?;
+        let p = norm_order(node)?;
         node.computes(move |frame| {
             let x = &frame[x];
             let norm = lp_norm(x, p, |powers| powers.reduce(Reduction::Sum, &[axis], true))?;
@@ -15,7 +17,8 @@ pub const OPERATORS: &[Operator] = &[
         })
     }),
     op("MeanVarianceNormalization", 9.., |node| {
-        let (x, axes) = (node.tensor(0, FLOAT)?, node.attr_or("axes", vec![0, 2, 3])?);
+        let x = node.tensor(0, FLOAT)?;
+        let axes = node.attr_or("axes", vec![0, 2, 3])?;
         let epsilon: f32 = node.attr_or("epsilon", 1e-9)?;
         node.computes(move |frame| {
             let x = frame[x].widen()?;
@@ -60,8 +63,11 @@ pub fn layer_norm(
 }
 
 fn layer_normalization(node: &mut Binder) -> Bound {
-    let (x, gain, bias) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.optional_tensor(2, FLOAT)?);
-    let (axis, epsilon) = (node.attr_or("axis", -1)?, node.attr_or("epsilon", 1e-5)?);
+    let x = node.tensor(0, FLOAT)?;
+    let gain = node.tensor(1, FLOAT)?;
+    let bias = node.optional_tensor(2, FLOAT)?;
+    let axis = node.attr_or("axis", -1)?;
+    let epsilon = node.attr_or("epsilon", 1e-5)?;
     // Statistics are always computed in at least float32.
     node.ignore_attr("stash_type");
     let wants_statistics = node.wants_output(1) | node.wants_output(2);

@@ -18,7 +18,8 @@ pub const OPERATORS: &[Operator] = &[
     op("GlobalAveragePool", 1.., |node| global_pool(node, Reduction::Mean)),
     op("GlobalMaxPool", 1.., |node| global_pool(node, Reduction::Max)),
     op("GlobalLpPool", 2.., |node| {
-        let (x, p) = (node.tensor(0, FLOAT)?, norm_order(node)?);
+        let x = node.tensor(0, FLOAT)?;
+        let p = norm_order(node)?;
         node.computes(move |frame| {
             lp_norm(&frame[x], p, |powers| powers.reduce(Reduction::Sum, &spatial_axes(powers)?, true))
         })
@@ -56,13 +57,16 @@ fn pool(
     types: Types,
     build: impl Fn(&Array, &[Window], &[Window]) -> Result<Vec<Array>> + 'static,
 ) -> Bound {
-    let (x, geometry) = (node.tensor(0, types)?, Geometry::new(node)?);
+    let x = node.tensor(0, types)?;
+    let geometry = Geometry::new(node)?;
     let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
-    let (rounds_up, outputs) = (node.attr_or("ceil_mode", false)?, node.output_count());
+    let rounds_up = node.attr_or("ceil_mode", false)?;
+    let outputs = node.output_count();
     node.computes(move |frame| {
         let x = &frame[x];
         let declared = geometry.padded_by(x, &kernel, |window| window.size)?;
-        let (mut windows, mut dims) = (declared.clone(), Shape::from_slice(x.shape()));
+        let mut windows = declared.clone();
+        let mut dims = Shape::from_slice(x.shape());
         for (window, dim) in windows.iter_mut().zip(&mut dims[2..]) {
             let room = *dim + window.before + window.after - window.extent();
             let mut last = room / window.stride;
@@ -100,11 +104,13 @@ fn average_pool(node: &mut Binder) -> Bound {
     pool(node, FLOAT, move |x, declared, windows| {
         let x = x.widen()?;
         let sums = pooled(&x, windows, Reduction::Sum)?;
-        let (mut common, mut divisors) = (1.0, Vec::new());
+        let mut common = 1.0;
+        let mut divisors = Vec::new();
         // Padding as declared may count, but never what `ceil_mode` adds to it.
         for (axis, window) in (2..).zip(declared) {
             let (before, after) = if counts_padding { (window.before, window.after) } else { (0, 0) };
-            let (low, high) = (-before, x.shape()[axis] + after);
+            let low = -before;
+            let high = x.shape()[axis] + after;
             let count = |position: i64| {
                 let start = position * window.stride - window.before;
                 let below =
@@ -127,13 +133,16 @@ fn average_pool(node: &mut Binder) -> Bound {
 }
 
 fn max_pool(node: &mut Binder) -> Bound {
-    let (column_major, wants_indices) = (node.attr_or("storage_order", false)?, node.wants_output(1));
+    let column_major = node.attr_or("storage_order", false)?;
+    let wants_indices = node.wants_output(1);
     pool(node, NUMERIC, move |x, _, windows| {
         let mut results = vec![pooled(x, windows, Reduction::Max)?];
         if wants_indices {
-            let (spatial, within) = (&x.shape()[2..], within(windows));
+            let spatial = &x.shape()[2..];
+            let within = within(windows);
             let values = channels_last(x)?.windows(windows, x.dtype().extremes().0)?;
-            let (area, planes) = (shape::element_count(spatial)? as i64, x.dim(0)? * x.dim(1)?);
+            let area = shape::element_count(spatial)? as i64;
+            let planes = x.dim(0)? * x.dim(1)?;
             let places = Array::iota(area, DType::I64)?;
             let candidates = places.reshape(&[&[1], spatial, &[1]].concat())?.windows(windows, area - 1)?;
             let is_best = values.less(values.reduce(Reduction::Max, &within, true)?)?.not()?;
@@ -155,11 +164,14 @@ fn max_pool(node: &mut Binder) -> Bound {
 }
 
 fn max_unpool(node: &mut Binder) -> Bound {
-    let (x, indices, wanted) = (node.tensor(0, FLOAT)?, node.tensor(1, INDEX)?, node.optional_ints(2)?);
+    let x = node.tensor(0, FLOAT)?;
+    let indices = node.tensor(1, INDEX)?;
+    let wanted = node.optional_ints(2)?;
     let geometry = Geometry::new(node)?;
     let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
     node.computes(move |frame| {
-        let (x, indices) = (&frame[x], &frame[indices]);
+        let x = &frame[x];
+        let indices = &frame[indices];
         ensure!(indices.shape() == x.shape(), "the indices {indices} do not have the shape of {x}");
         let mut dims = x.shape().to_vec();
         for (window, dim) in geometry.windows(x, &kernel)?.iter().zip(&mut dims[2..]) {

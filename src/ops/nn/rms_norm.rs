@@ -16,14 +16,18 @@ fn inverse_root_mean_square(x: &Array, axes: &[i64], epsilon: f32) -> Result<Arr
 }
 
 fn rms_normalization(node: &mut Binder) -> Bound {
-    let (x, gain) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?);
-    let (axis, epsilon) = (node.attr_or("axis", -1)?, node.attr_or("epsilon", 1e-5)?);
+    let x = node.tensor(0, FLOAT)?;
+    let gain = node.tensor(1, FLOAT)?;
+    let axis = node.attr_or("axis", -1)?;
+    let epsilon = node.attr_or("epsilon", 1e-5)?;
     // Statistics are always computed in at least float32.
     node.ignore_attr("stash_type");
     let wants_statistics = node.wants_output(1);
     node.computes(move |frame| {
-        let (x, gain) = (&frame[x], &frame[gain]);
-        let (first, rows) = (x.axis(axis)?, x.flatten_from(axis)?);
+        let x = &frame[x];
+        let gain = &frame[gain];
+        let first = x.axis(axis)?;
+        let rows = x.flatten_from(axis)?;
         let y = if gain.shape() == &x.shape()[first..] {
             rows.rms_norm(Some(&gain.flatten_from(0)?), epsilon)?.reshape(x.shape())?
         } else {
@@ -43,15 +47,20 @@ fn rms_normalization(node: &mut Binder) -> Bound {
 }
 
 fn skip_normalization(node: &mut Binder, centered: bool) -> Bound {
-    let (x, skip, gain) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, FLOAT)?);
+    let x = node.tensor(0, FLOAT)?;
+    let skip = node.tensor(1, FLOAT)?;
+    let gain = node.tensor(2, FLOAT)?;
     let shift = if centered { node.optional_tensor(3, FLOAT)? } else { None };
     let bias = node.optional_tensor(if centered { 4 } else { 3 }, FLOAT)?;
     let epsilon = node.attr_or("epsilon", 1e-12)?;
     let wants_statistics = node.wants_output(1) | node.wants_output(2);
     node.wants_output(3);
     node.computes(move |frame| {
-        let (x, skip, gain, shift, bias) =
-            (&frame[x], &frame[skip], &frame[gain], frame.get(shift), frame.get(bias));
+        let x = &frame[x];
+        let skip = &frame[skip];
+        let gain = &frame[gain];
+        let shift = frame.get(shift);
+        let bias = frame.get(bias);
         for vector in [Some(gain), shift, bias].into_iter().flatten() {
             ensure!(vector.shape() == [x.dim(-1)?], "{vector} does not match the last axis of {x}");
         }

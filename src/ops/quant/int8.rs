@@ -51,16 +51,21 @@ fn fitted(parameter: &Array, sums: &Array) -> Result<Array> {
 }
 
 fn matmul_integer(node: &mut Binder) -> Bound {
-    let (a, b) = (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 1, 3)?);
+    let a = QuantizedOperand::new(node, 0, 2)?;
+    let b = QuantizedOperand::new(node, 1, 3)?;
     node.computes(move |frame| a.rows(frame)?.matmul(&b.columns(frame)?))
 }
 
 /// Binds the scales and the last zero point of a QLinear operator, which apply to its int32 sums.
 fn requantizer(node: &mut Binder) -> Result<impl Fn(&Frame, &Array) -> Result<Array> + use<>> {
-    let (a, b, y) = (node.tensor(1, FLOAT)?, node.tensor(4, FLOAT)?, node.tensor(6, FLOAT)?);
-    let (zero, to) = (node.tensor(7, BYTE)?, node.dtype(7)?);
+    let a = node.tensor(1, FLOAT)?;
+    let b = node.tensor(4, FLOAT)?;
+    let y = node.tensor(6, FLOAT)?;
+    let zero = node.tensor(7, BYTE)?;
+    let to = node.dtype(7)?;
     Ok(move |frame: &Frame, sums: &Array| {
-        let (y, zero) = (&frame[y], &frame[zero]);
+        let y = &frame[y];
+        let zero = &frame[zero];
         ensure!(y.size() == 1 && zero.size() == 1, "the result has more than one scale or zero point");
         let scales = [&fitted(&per_row(&frame[a])?, sums)?, &fitted(&frame[b], sums)?, &fitted(y, sums)?];
         let factor = fused(scales, |x| x[0].mul(&x[1])?.div(&x[2]))?;
@@ -69,8 +74,9 @@ fn requantizer(node: &mut Binder) -> Result<impl Fn(&Frame, &Array) -> Result<Ar
 }
 
 fn qlinear_matmul(node: &mut Binder) -> Bound {
-    let (a, b, finish) =
-        (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 3, 5)?, requantizer(node)?);
+    let a = QuantizedOperand::new(node, 0, 2)?;
+    let b = QuantizedOperand::new(node, 3, 5)?;
+    let finish = requantizer(node)?;
     node.computes(move |frame| finish(frame, &a.rows(frame)?.matmul(&b.columns(frame)?)?))
 }
 
@@ -81,9 +87,11 @@ fn convolver(
     weights: QuantizedOperand,
 ) -> Result<impl Fn(&Frame) -> Result<Array> + use<>> {
     let kernels = node.prepared(weights.values, "channels last", channels_last);
-    let (geometry, groups) = (Geometry::new(node)?, node.attr_or("group", 1)?);
+    let geometry = Geometry::new(node)?;
+    let groups = node.attr_or("group", 1)?;
     Ok(move |frame: &Frame| {
-        let (input, kernels) = (&frame[x.values], &frame[kernels]);
+        let input = &frame[x.values];
+        let kernels = &frame[kernels];
         let windows = geometry.windows(input, &kernels.shape()[1..kernels.rank() - 1])?;
         let per_output = |zero: &Array| zero.reshape(&[vec![-1], vec![1; kernels.rank() - 1]].concat());
         let kernels = Offset::new(kernels, frame.get(weights.zero).map(per_output).transpose()?.as_ref())?;
@@ -92,17 +100,21 @@ fn convolver(
 }
 
 fn conv_integer(node: &mut Binder) -> Bound {
-    let (x, weights) = (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 1, 3)?);
+    let x = QuantizedOperand::new(node, 0, 2)?;
+    let weights = QuantizedOperand::new(node, 1, 3)?;
     let convolve = convolver(node, x, weights)?;
     node.computes(move |frame| channels_first(&convolve(frame)?))
 }
 
 fn qlinear_conv(node: &mut Binder) -> Bound {
-    let (x, weights) = (QuantizedOperand::new(node, 0, 2)?, QuantizedOperand::new(node, 3, 5)?);
-    let (convolve, finish) = (convolver(node, x, weights)?, requantizer(node)?);
+    let x = QuantizedOperand::new(node, 0, 2)?;
+    let weights = QuantizedOperand::new(node, 3, 5)?;
+    let convolve = convolver(node, x, weights)?;
+    let finish = requantizer(node)?;
     let bias = node.optional_tensor(8, |dtype| dtype == DType::I32)?;
     node.computes(move |frame| {
-        let (sums, bias) = (convolve(frame)?, frame.get(bias));
+        let sums = convolve(frame)?;
+        let bias = frame.get(bias);
         let outputs = sums.dim(-1)?;
         ensure!(bias.is_none_or(|bias| bias.shape() == [outputs]), "the bias is not one value per output");
         channels_first(&finish(frame, &sums.affine(None, bias)?)?)
@@ -118,8 +130,10 @@ fn to_float(sums: &Array, [a_scale, b_scale]: [&Array; 2], bias: Option<&Array>)
 }
 
 fn dynamic_quantize_matmul(node: &mut Binder) -> Bound {
-    let (a, b) = (node.tensor(0, FLOAT)?, QuantizedOperand::new(node, 1, 3)?);
-    let (b_scale, bias) = (node.tensor(2, FLOAT)?, node.optional_tensor(4, FLOAT)?);
+    let a = node.tensor(0, FLOAT)?;
+    let b = QuantizedOperand::new(node, 1, 3)?;
+    let b_scale = node.tensor(2, FLOAT)?;
+    let bias = node.optional_tensor(4, FLOAT)?;
     node.computes(move |frame| {
         let [values, a_scale, zero] = quantize_dynamically(&frame[a])?;
         let sums = Offset::new(&values, Some(&zero))?.matmul(&b.columns(frame)?)?;
@@ -128,8 +142,10 @@ fn dynamic_quantize_matmul(node: &mut Binder) -> Bound {
 }
 
 fn matmul_integer_to_float(node: &mut Binder) -> Bound {
-    let (a, b) = (QuantizedOperand::new(node, 0, 4)?, QuantizedOperand::new(node, 1, 5)?);
-    let (a_scale, b_scale) = (node.tensor(2, FLOAT)?, node.tensor(3, FLOAT)?);
+    let a = QuantizedOperand::new(node, 0, 4)?;
+    let b = QuantizedOperand::new(node, 1, 5)?;
+    let a_scale = node.tensor(2, FLOAT)?;
+    let b_scale = node.tensor(3, FLOAT)?;
     let bias = node.optional_tensor(6, FLOAT)?;
     node.computes(move |frame| {
         let sums = a.rows(frame)?.matmul(&b.columns(frame)?)?;

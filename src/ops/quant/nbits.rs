@@ -29,7 +29,8 @@ fn linear(
     bias: usize,
     product: impl Fn(&Frame, &Array) -> Result<Array> + 'static,
 ) -> Bound {
-    let (x, bias) = (node.tensor(0, UP_TO_FLOAT32)?, node.optional_tensor(bias, UP_TO_FLOAT32)?);
+    let x = node.tensor(0, UP_TO_FLOAT32)?;
+    let bias = node.optional_tensor(bias, UP_TO_FLOAT32)?;
     node.computes(move |frame| {
         let x = &frame[x];
         ensure!(x.dim(-1)? == columns, "cannot multiply {x} by weights for {columns} inputs");
@@ -47,8 +48,10 @@ fn linear(
 }
 
 fn matmul_n_bits(node: &mut Binder) -> Bound {
-    let (rows, columns) = (positive(node, "N")?, positive(node, "K")?);
-    let (bits, size) = (check_bits(node.attr_or("bits", 4)?)?, check_block_size(node.attr("block_size")?)?);
+    let rows = positive(node, "N")?;
+    let columns = positive(node, "K")?;
+    let bits = check_bits(node.attr_or("bits", 4)?)?;
+    let size = check_block_size(node.attr("block_size")?)?;
     ensure!(!node.attr_or("weight_prepacked", false)?, "prepacked weights are not supported");
     node.ignore_attr("accuracy_level");
     if node.constant(1).is_some_and(|codes| codes.size() == 0) {
@@ -127,7 +130,8 @@ fn block_matmul(node: &mut Binder) -> Bound {
     let mut dims = shape_of(1)
         .filter(|dims| dims.len() == 2 && !dims.contains(&0))
         .context("the weights are not a constant matrix")?;
-    let (rows, columns) = (dims[1 - axis as usize], dims[axis as usize]);
+    let rows = dims[1 - axis as usize];
+    let columns = dims[axis as usize];
     dims[axis as usize] = (columns + size - 1) / size;
     ensure!(
         shape_of(2) == Some(dims.clone()) && (!node.has(3) || shape_of(3) == Some(dims.clone())),
@@ -135,8 +139,8 @@ fn block_matmul(node: &mut Binder) -> Bound {
     );
     ensure!(node.dtype(0)? == node.dtype(2)?, "the scales have another type than the product");
 
-    let (bits, is_signed) =
-        (check_bits(node.dtype(1)?.bits() as i64)?, node.dtype(1)?.carrier() == DType::I8);
+    let bits = check_bits(node.dtype(1)?.bits() as i64)?;
+    let is_signed = node.dtype(1)?.carrier() == DType::I8;
     // MLX's codes are unsigned, so signed ones and their zero points move up by half of the range.
     let mut by_row = |index, types: Types, shift: bool| {
         let given = node.tensor(index, types)?;
@@ -151,10 +155,8 @@ fn block_matmul(node: &mut Binder) -> Bound {
     };
     let integers: Types =
         |dtype| matches!(dtype, DType::I8 | DType::U8 | DType::I4 | DType::U4 | DType::I2 | DType::U2);
-    let (codes, scales) = (
-        by_row(1, integers, is_signed)?,
-        [by_row(2, UP_TO_FLOAT32, false)?, by_row(2, UP_TO_FLOAT32, false)?],
-    );
+    let codes = by_row(1, integers, is_signed)?;
+    let scales = [by_row(2, UP_TO_FLOAT32, false)?, by_row(2, UP_TO_FLOAT32, false)?];
     let zero_points = match by_row(3, integers, is_signed) {
         Ok(given) => Some(given),
         Err(_) if is_signed => None,
@@ -171,10 +173,12 @@ fn block_matmul(node: &mut Binder) -> Bound {
 }
 
 fn gather_block_quantized(node: &mut Binder) -> Bound {
-    let (indices, scales) = (node.tensor(1, INDEX)?, node.tensor(2, UP_TO_FLOAT32)?);
-    let (gather_axis, block_axis) = (node.attr_or("gather_axis", 0)?, node.attr_or("quantize_axis", 1)?);
-    let (size, bits) =
-        (check_block_size(node.attr_or("block_size", 128)?)?, check_bits(node.attr_or("bits", 4)?)?);
+    let indices = node.tensor(1, INDEX)?;
+    let scales = node.tensor(2, UP_TO_FLOAT32)?;
+    let gather_axis = node.attr_or("gather_axis", 0)?;
+    let block_axis = node.attr_or("quantize_axis", 1)?;
+    let size = check_block_size(node.attr_or("block_size", 128)?)?;
+    let bits = check_bits(node.attr_or("bits", 4)?)?;
     let (dtype, integers): (_, Types) =
         (node.dtype(0)?, |dtype| matches!(dtype, DType::U8 | DType::U4 | DType::I4));
     let zero_points = node.optional_tensor(3, integers)?;
@@ -195,8 +199,12 @@ fn gather_block_quantized(node: &mut Binder) -> Bound {
     };
 
     node.computes(move |frame| {
-        let (data, scales, indices) = (&frame[data], &frame[scales], &frame[indices]);
-        let (axis, block_index, last) = (data.axis(gather_axis)?, data.axis(block_axis)?, data.rank() - 1);
+        let data = &frame[data];
+        let scales = &frame[scales];
+        let indices = &frame[indices];
+        let axis = data.axis(gather_axis)?;
+        let block_index = data.axis(block_axis)?;
+        let last = data.rank() - 1;
         ensure!(data_bits == 8 || axis != last, "packed data cannot be gathered along its last axis");
         let mut dims = Shape::from_slice(data.shape());
         dims[last] *= 8 / data_bits;
@@ -221,7 +229,8 @@ fn gather_block_quantized(node: &mut Binder) -> Bound {
             if axis == block_index {
                 return Ok(by_block);
             }
-            let (mut wide, at) = (Shape::from_slice(by_block.shape()), block_index as i64);
+            let mut wide = Shape::from_slice(by_block.shape());
+            let at = block_index as i64;
             wide.insert(block_index + 1, size.min(dims[block_index]));
             let repeated = by_block.unsqueeze(at + 1)?.broadcast_to(&wide)?;
             wide[block_index] *= wide.remove(block_index + 1);

@@ -22,7 +22,8 @@ struct Granularity {
 
 impl Granularity {
     fn new(node: &mut Binder) -> Result<Self> {
-        let (axis, block) = (node.attr_or("axis", 1)?, node.attr_or("block_size", 0)?);
+        let axis = node.attr_or("axis", 1)?;
+        let block = node.attr_or("block_size", 0)?;
         ensure!(block >= 0, "block_size = {block} is negative");
         Ok(Self { axis, block })
     }
@@ -44,7 +45,8 @@ impl Granularity {
         if scale.size() == 1 && scale.rank() <= 1 {
             return with_parameters(x, &[]);
         }
-        let (axis, dim) = (x.axis(self.axis)?, x.dim(self.axis)?);
+        let axis = x.axis(self.axis)?;
+        let dim = x.dim(self.axis)?;
         if self.block == 0 {
             ensure!(scale.shape() == [dim], "the scale {scale} does not fit axis {axis} of {x}");
             return with_parameters(x, &[vec![dim], vec![1; x.rank() - axis - 1]].concat());
@@ -89,7 +91,8 @@ pub fn requantize(sums: &Array, factor: &Array, zero: Option<&Array>, to: DType)
 
 /// uint8 values, their scale and their zero point, for a range that holds `x` and zero.
 pub fn quantize_dynamically(x: &Array) -> Result<[Array; 3]> {
-    let (least, most) = (x.reduce_all(Reduction::Min)?, x.reduce_all(Reduction::Max)?);
+    let least = x.reduce_all(Reduction::Min)?;
+    let most = x.reduce_all(Reduction::Max)?;
     let scale = fused([&least, &most], |x| {
         let range = x[1].maximum(0)?.sub(x[0].minimum(0)?)?;
         range.div(255)?.keep_where(&range.not_equal(0)?, 1)
@@ -103,7 +106,8 @@ pub fn quantize_dynamically(x: &Array) -> Result<[Array; 3]> {
 
 /// An input as the values that it stands for: narrow floats become float32.
 fn decoded(node: &mut Binder, index: usize) -> Result<Operand<Array>> {
-    let (operand, dtype) = (node.tensor(index, ANY)?, node.dtype(index)?);
+    let operand = node.tensor(index, ANY)?;
+    let dtype = node.dtype(index)?;
     if !dtype.is_minifloat() {
         return Ok(operand);
     }
@@ -111,9 +115,11 @@ fn decoded(node: &mut Binder, index: usize) -> Result<Operand<Array>> {
 }
 
 fn quantize_linear(node: &mut Binder) -> Bound {
-    let (x, scale) = (node.tensor(0, NUMERIC)?, decoded(node, 1)?);
+    let x = node.tensor(0, NUMERIC)?;
+    let scale = decoded(node, 1)?;
     let zero = node.has(2).then(|| decoded(node, 2)).transpose()?;
-    let (granularity, to) = (Granularity::new(node)?, node.output_dtype(0)?);
+    let granularity = Granularity::new(node)?;
+    let to = node.output_dtype(0)?;
     let rounding = Rounding { saturate: node.attr_or("saturate", true)?, ..Rounding::default() };
     node.ignore_attr("output_dtype");
     node.ignore_attr("precision");
@@ -129,9 +135,12 @@ fn quantize_linear(node: &mut Binder) -> Bound {
 }
 
 fn dequantize_linear(node: &mut Binder) -> Bound {
-    let (x, from, scale) = (node.tensor(0, ANY)?, node.dtype(0)?, decoded(node, 1)?);
+    let x = node.tensor(0, ANY)?;
+    let from = node.dtype(0)?;
+    let scale = decoded(node, 1)?;
     let zero = node.has(2).then(|| decoded(node, 2)).transpose()?;
-    let (granularity, to) = (Granularity::new(node)?, node.output_dtype(0)?);
+    let granularity = Granularity::new(node)?;
+    let to = node.output_dtype(0)?;
     node.ignore_attr("output_dtype");
     node.computes(move |frame| {
         // Weights are decoded in each run, so that they stay small.

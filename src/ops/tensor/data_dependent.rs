@@ -42,10 +42,12 @@ fn along(x: &Array, axis: Option<i64>) -> Result<(Array, usize)> {
 }
 
 fn compress(node: &mut Binder) -> Bound {
-    let (data, condition, axis) =
-        (node.tensor(0, ANY)?, node.host_tensor(1, BOOL)?, node.optional_attr("axis")?);
+    let data = node.tensor(0, ANY)?;
+    let condition = node.host_tensor(1, BOOL)?;
+    let axis = node.optional_attr("axis")?;
     node.views(data, move |frame| {
-        let ((x, axis), kept) = (along(&frame[data], axis)?, set_elements(&frame[condition]));
+        let (x, axis) = along(&frame[data], axis)?;
+        let kept = set_elements(&frame[condition]);
         // Like the CPU provider, pass over what a longer condition says past the end.
         let count = kept.partition_point(|&at| at < x.shape()[axis]);
         x.pick(axis, count as i64, |at| kept[at as usize])
@@ -57,12 +59,16 @@ fn compare(a: Number, b: Number) -> Ordering {
 }
 
 fn unique(node: &mut Binder) -> Bound {
-    let (data, values) = (node.tensor(0, NATIVE)?, node.host_tensor(0, NATIVE)?);
-    let (axis, sorted) = (node.optional_attr("axis")?, node.attr_or("sorted", true)?);
+    let data = node.tensor(0, NATIVE)?;
+    let values = node.host_tensor(0, NATIVE)?;
+    let axis = node.optional_attr("axis")?;
+    let sorted = node.attr_or("sorted", true)?;
     node.output_count();
     node.computes(move |frame| {
-        let ((x, axis), values) = (along(&frame[data], axis)?, frame[values].numbers().collect_vec());
-        let (len, row) = (x.shape()[axis] as usize, shape::element_count(&x.shape()[axis + 1..])?);
+        let (x, axis) = along(&frame[data], axis)?;
+        let values = frame[values].numbers().collect_vec();
+        let len = x.shape()[axis] as usize;
+        let row = shape::element_count(&x.shape()[axis + 1..])?;
         ensure!(len <= values.len().max(1 << 24), "the empty tensor {x} has too many slices");
         let slice = |at: usize| values.chunks(row.max(1)).skip(at).step_by(len).flatten();
         let order = |&a: &usize, &b: &usize| {

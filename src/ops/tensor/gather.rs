@@ -10,14 +10,17 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn gather(node: &mut Binder) -> Bound {
-    let (data, axis) = (node.tensor(0, ANY)?, node.attr_or("axis", 0)?);
+    let data = node.tensor(0, ANY)?;
+    let axis = node.attr_or("axis", 0)?;
     let indices = node.tensor(1, INDEX)?;
     let lowering = if node.constant(1).is_some_and(|indices| indices.size() == 1) {
         // One known index, such as a class token's, needs no kernel.
         let known = node.ints(1)?;
         node.views(data, move |frame| {
-            let (x, index) = (&frame[data], frame[known][0]);
-            let (at, dim) = (x.axis(axis)?, x.dim(axis)?);
+            let x = &frame[data];
+            let index = frame[known][0];
+            let at = x.axis(axis)?;
+            let dim = x.dim(axis)?;
             ensure!((-dim..dim).contains(&index), "index {index} is outside [{}, {}]", -dim, dim - 1);
             let dims = [&x.shape()[..at], frame[indices].shape(), &x.shape()[at + 1..]].concat();
             x.slice_axis(axis, Span::new(index.rem_euclid(dim), 1))?.reshape(&dims)
@@ -29,18 +32,23 @@ fn gather(node: &mut Binder) -> Bound {
 }
 
 fn gather_elements(node: &mut Binder) -> Bound {
-    let (data, indices, axis) = (node.tensor(0, ANY)?, node.tensor(1, INDEX)?, node.attr_or("axis", 0)?);
+    let data = node.tensor(0, ANY)?;
+    let indices = node.tensor(1, INDEX)?;
+    let axis = node.attr_or("axis", 0)?;
     node.computes(move |frame| {
-        let (data, indices) = (&frame[data], &frame[indices]);
+        let data = &frame[data];
+        let indices = &frame[indices];
         // Nothing broadcasts: where the indices are smaller, they see only the start of the data.
-        let (along, mut seen) = (indices.fit_along(data.shape(), axis)?, Span::whole(indices.shape()));
+        let along = indices.fit_along(data.shape(), axis)?;
+        let mut seen = Span::whole(indices.shape());
         seen[along].len = data.shape()[along];
         data.slice(&seen)?.take_along(indices, axis)
     })
 }
 
 fn gather_nd(node: &mut Binder) -> Bound {
-    let (data, tuples) = (node.tensor(0, ANY)?, node.tensor(1, INDEX)?);
+    let data = node.tensor(0, ANY)?;
+    let tuples = node.tensor(1, INDEX)?;
     let batch = usize::try_from(node.attr_or("batch_dims", 0i64)?).context("batch_dims is negative")?;
     node.computes(move |frame| {
         frame[data].gather(&IndexTuples::of_tuples(&frame[tuples], frame[data].shape(), batch)?)

@@ -11,15 +11,18 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn constant_of_shape(node: &mut Binder) -> Bound {
-    let (dims, value) = (node.ints(0)?, node.attr_or("value", Tensor::scalar(DType::F32, 0))?);
+    let dims = node.ints(0)?;
+    let value = node.attr_or("value", Tensor::scalar(DType::F32, 0))?;
     let value = node.literal(value.reshape(&[]).context("value must have one element")?)?;
     let lowering = node.views(value, move |frame| frame[value].broadcast_to(&frame[dims]))?;
     Ok(lowering.or_on_host(move |frame| frame.host(value).broadcast_to(&frame[dims]).ok()))
 }
 
 fn range(node: &mut Binder) -> Bound {
-    let (start, limit) = (node.host_tensor(0, NUMERIC)?, node.host_tensor(1, NUMERIC)?);
-    let (delta, dtype) = (node.host_tensor(2, NUMERIC)?, node.dtype(0)?);
+    let start = node.host_tensor(0, NUMERIC)?;
+    let limit = node.host_tensor(1, NUMERIC)?;
+    let delta = node.host_tensor(2, NUMERIC)?;
+    let dtype = node.dtype(0)?;
     let stash = node.attr_or("stash_type", DType::F32)?;
     ensure!(stash == DType::F32 || !dtype.is_half(), "stash_type {stash} is not supported");
     let wide = if dtype.is_half() { stash } else { dtype };
@@ -27,7 +30,8 @@ fn range(node: &mut Binder) -> Bound {
         let scalar = |operand: Operand<Tensor>| {
             frame[operand].numbers().exactly_one().ok().context("start, limit and delta must be scalars")
         };
-        let (start, delta) = (scalar(start)?, scalar(delta)?);
+        let start = scalar(start)?;
+        let delta = scalar(delta)?;
         Ok((start, delta, range_length(start, scalar(limit)?, delta)?))
     };
     let lowering = node.computes(move |frame| {
@@ -36,7 +40,8 @@ fn range(node: &mut Binder) -> Bound {
         if (start, delta) == (0.into(), 1.into()) {
             return Ok(indices);
         }
-        let (start, delta) = (Array::scalar(wide, start)?, Array::scalar(wide, delta)?);
+        let start = Array::scalar(wide, start)?;
+        let delta = Array::scalar(wide, delta)?;
         fused([&indices, &start, &delta], |x| x[0].cast(x[1].dtype())?.mul(&x[2])?.add(&x[1]))
     })?;
     Ok(lowering.or_on_host(move |frame| {
@@ -63,7 +68,8 @@ fn range_length(start: Number, limit: Number, delta: Number) -> Result<i64> {
 }
 
 fn eye_like(node: &mut Binder) -> Bound {
-    let (dims, diagonal) = (node.shape(0)?, node.attr_or("k", 0i64)?);
+    let dims = node.shape(0)?;
+    let diagonal = node.attr_or("k", 0i64)?;
     node.ignore_attr("dtype");
     node.computes(move |frame| {
         let &[rows, columns] = &*frame[dims] else { bail!("the input {:?} is not a matrix", frame[dims]) };

@@ -24,7 +24,8 @@ pub fn listed_axes(axes: Option<&Vec<i64>>, rank: usize) -> Result<Vec<usize>> {
 
 /// Removes the negative widths from `x`, and returns what is left to add.
 fn crop(x: &Array, widths: &[(i64, i64)]) -> Result<(Array, Vec<(i64, i64)>)> {
-    let (mut kept, mut added) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut added = Vec::new();
     for (&dim, &(before, after)) in x.shape().iter().zip(widths) {
         let len = i128::from(dim) + i128::from(before) + i128::from(after);
         ensure!((0..=i32::MAX.into()).contains(&len), "the pads {before} and {after} make an axis of {len}");
@@ -43,11 +44,15 @@ fn extend(x: Array, axis: usize, (before, after): (i64, i64), fold: Fold) -> Res
 }
 
 fn pad(node: &mut Binder) -> Bound {
-    let (data, fold) = (node.tensor(0, ANY)?, node.choice("mode", MODES)?);
-    let (pads, axes) = (node.ints_or_attr(1, "pads")?.context("it has no pads")?, node.optional_ints(3)?);
-    let (value, default) = (node.optional_tensor(2, ANY)?, node.attr_or("value", 0f32)?);
+    let data = node.tensor(0, ANY)?;
+    let fold = node.choice("mode", MODES)?;
+    let pads = node.ints_or_attr(1, "pads")?.context("it has no pads")?;
+    let axes = node.optional_ints(3)?;
+    let default = node.attr_or("value", 0f32)?;
+    let value = node.optional_tensor(2, ANY)?;
     node.computes(move |frame| {
-        let (x, pads) = (&frame[data], &frame[pads]);
+        let x = &frame[data];
+        let pads = &frame[pads];
         let axes = listed_axes(frame.get(axes), x.rank())?;
         ensure!(pads.len() == 2 * axes.len(), "{} pads do not fit {} axes", pads.len(), axes.len());
         let mut widths = vec![(0, 0); x.rank()];
@@ -64,9 +69,12 @@ fn pad(node: &mut Binder) -> Bound {
 }
 
 fn center_crop_pad(node: &mut Binder) -> Bound {
-    let (data, sizes, axes) = (node.tensor(0, ANY)?, node.ints(1)?, node.optional_attr("axes")?);
+    let data = node.tensor(0, ANY)?;
+    let sizes = node.ints(1)?;
+    let axes = node.optional_attr("axes")?;
     node.computes(move |frame| {
-        let (x, sizes) = (&frame[data], &frame[sizes]);
+        let x = &frame[data];
+        let sizes = &frame[sizes];
         let axes = listed_axes(axes.as_ref(), x.rank())?;
         let fits = sizes.len() == axes.len() && sizes.iter().all(|&size| size >= 0);
         ensure!(fits, "the shape {sizes:?} does not fit {} axes", axes.len());

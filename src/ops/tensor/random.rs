@@ -26,7 +26,8 @@ fn generator(node: &mut Binder) -> Result<Generator> {
 
 /// Fills the shape of the input, or else of the attribute.
 fn draws(node: &mut Binder, draw: impl Fn(&Generator, &[i64], DType) -> Result<Array> + 'static) -> Bound {
-    let (generator, dtype) = (generator(node)?, node.output_dtype(0)?);
+    let generator = generator(node)?;
+    let dtype = node.output_dtype(0)?;
     ensure!(dtype.is_float(), "{dtype} is not a float type");
     if node.has(0) {
         let dims = node.shape(0)?;
@@ -37,9 +38,11 @@ fn draws(node: &mut Binder, draw: impl Fn(&Generator, &[i64], DType) -> Result<A
 }
 
 fn uniform(node: &mut Binder) -> Bound {
-    let (low, high) = (node.attr_or("low", 0f32)?, node.attr_or("high", 1f32)?);
+    let low = node.attr_or("low", 0f32)?;
+    let high = node.attr_or("high", 1f32)?;
     draws(node, move |generator, dims, dtype| {
-        let (unit, end) = (generator.uniform(dims, dtype)?, &Array::scalar(dtype, high)?);
+        let unit = generator.uniform(dims, dtype)?;
+        let end = &Array::scalar(dtype, high)?;
         let drawn = &formula!(|end, unit, low| end.sub(low)?.mul(unit)?.add(low))?;
         // Rounding can reach `high`, which the interval leaves out.
         formula!(|drawn, end, low| drawn.keep_where(&drawn.not_equal(end)?, low))
@@ -47,7 +50,8 @@ fn uniform(node: &mut Binder) -> Bound {
 }
 
 fn normal(node: &mut Binder) -> Bound {
-    let (mean, scale) = (node.attr_or("mean", 0f32)?, node.attr_or("scale", 1f32)?);
+    let mean = node.attr_or("mean", 0f32)?;
+    let scale = node.attr_or("scale", 1f32)?;
     draws(node, move |generator, dims, dtype| {
         let standard = &generator.normal(dims, dtype)?;
         formula!(|standard, mean, scale| standard.mul(scale)?.add(mean))
@@ -55,7 +59,8 @@ fn normal(node: &mut Binder) -> Bound {
 }
 
 fn bernoulli(node: &mut Binder) -> Bound {
-    let (chances, generator) = (node.tensor(0, FLOAT)?, generator(node)?);
+    let chances = node.tensor(0, FLOAT)?;
+    let generator = generator(node)?;
     node.computes(move |frame| {
         let chances = &frame[chances];
         generator.uniform(chances.shape(), chances.dtype())?.less(chances)
@@ -63,7 +68,8 @@ fn bernoulli(node: &mut Binder) -> Bound {
 }
 
 fn multinomial(node: &mut Binder) -> Bound {
-    let (logits, samples) = (node.tensor(0, FLOAT)?, node.attr_or("sample_size", 1)?);
+    let logits = node.tensor(0, FLOAT)?;
+    let samples = node.attr_or("sample_size", 1)?;
     ensure!(samples > 0, "sample_size {samples} is not positive");
     let generator = generator(node)?;
     node.computes(move |frame| {
@@ -81,7 +87,8 @@ fn multinomial(node: &mut Binder) -> Bound {
 
 /// For each of `values`, how many `edges` of the same row do not exceed it.
 fn count_at_most(edges: &Array, values: &Array) -> Result<Array> {
-    let (classes, samples) = (edges.dim(1)?, values.dim(1)?);
+    let classes = edges.dim(1)?;
+    let samples = values.dim(1)?;
     if samples <= FEW_SAMPLES {
         let passed = edges.unsqueeze(1)?.less_equal(values.unsqueeze(2)?)?;
         return passed.cast(DType::I32)?.reduce(Reduction::Sum, &[2], false);
@@ -92,7 +99,8 @@ fn count_at_most(edges: &Array, values: &Array) -> Result<Array> {
 }
 
 fn dropout(node: &mut Binder) -> Bound {
-    let (x, training) = (node.tensor(0, ANY)?, node.optional_ints(2)?);
+    let x = node.tensor(0, ANY)?;
+    let training = node.optional_ints(2)?;
     let generator = Generator::new(node.optional_attr("seed")?.map(i64::cast_unsigned));
     // Before opset 12 it never trains, and the CPU provider's mask is all zeros.
     let idle_mask = node.version() >= 12;
@@ -114,7 +122,8 @@ fn dropout(node: &mut Binder) -> Bound {
         };
         ensure!((0.0..1.0).contains(&ratio), "ratio {ratio} is outside [0, 1)");
         let draws = generator.uniform(x.shape(), x.dtype())?;
-        let (mask, share) = (&draws.greater_equal(ratio)?, Array::scalar(draws.dtype(), 1.0 - ratio)?);
+        let mask = &draws.greater_equal(ratio)?;
+        let share = Array::scalar(draws.dtype(), 1.0 - ratio)?;
         Ok(vec![formula!(|x, mask, share| x.mul(mask)?.div(share))?, mask.clone()])
     })
 }

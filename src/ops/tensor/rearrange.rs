@@ -13,9 +13,11 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn tile(node: &mut Binder) -> Bound {
-    let (data, repeats) = (node.tensor(0, ANY)?, node.ints(1)?);
+    let data = node.tensor(0, ANY)?;
+    let repeats = node.ints(1)?;
     node.views(data, move |frame| {
-        let (x, repeats) = (&frame[data], &frame[repeats]);
+        let x = &frame[data];
+        let repeats = &frame[repeats];
         let fits = repeats.len() == x.rank() && repeats.iter().all(|&times| times >= 0);
         ensure!(fits, "the repeats {repeats:?} do not fit {x}");
         // Axes of size one come last, because repeating them copies nothing.
@@ -25,9 +27,12 @@ fn tile(node: &mut Binder) -> Bound {
 }
 
 fn trilu(node: &mut Binder) -> Bound {
-    let (data, offset, upper) = (node.tensor(0, ANY)?, node.optional_ints(1)?, node.attr_or("upper", true)?);
+    let data = node.tensor(0, ANY)?;
+    let offset = node.optional_ints(1)?;
+    let upper = node.attr_or("upper", true)?;
     node.computes(move |frame| {
-        let (x, offset) = (&frame[data], frame.get(offset).map_or(&[0][..], Vec::as_slice));
+        let x = &frame[data];
+        let offset = frame.get(offset).map_or(&[0][..], Vec::as_slice);
         let (&[.., rows, columns], &[offset]) = (x.shape(), offset) else {
             bail!("expected matrices and one offset, got {x} and {offset:?}");
         };
@@ -41,13 +46,17 @@ fn trilu(node: &mut Binder) -> Bound {
 }
 
 fn one_hot(node: &mut Binder) -> Bound {
-    let (indices, depth, values) = (node.tensor(0, NUMERIC)?, node.floats(1)?, node.tensor(2, ANY)?);
+    let indices = node.tensor(0, NUMERIC)?;
+    let depth = node.floats(1)?;
+    let values = node.tensor(2, ANY)?;
     let axis = node.attr_or("axis", -1)?;
     node.computes(move |frame| {
-        let (depth, values) = (&frame[depth], &frame[values]);
+        let depth = &frame[depth];
+        let values = &frame[values];
         ensure!(depth.len() == 1 && depth[0] >= 1.0, "the depth {depth:?} is not one positive number");
         ensure!(values.shape() == [2], "the values {values} are not one for off and one for on");
-        let (depth, indices) = (depth[0] as i64, frame[indices].cast(DType::I64)?.unsqueeze(axis)?);
+        let depth = depth[0] as i64;
+        let indices = frame[indices].cast(DType::I64)?.unsqueeze(axis)?;
         let classes = Array::iota(depth, DType::I64)?.laid_along(indices.axis(axis)?, indices.rank())?;
         let hot = indices.add(depth)?.keep_where(&indices.less(0)?, &indices)?.equal(classes)?;
         let value = |at| values.slice_axis(0, Span::new(at, 1));
@@ -64,7 +73,8 @@ fn blocks(node: &mut Binder) -> Result<(i64, bool)> {
 
 // Both of these leave their result channels-last in memory, as the convolutions around them want.
 fn depth_to_space(node: &mut Binder) -> Bound {
-    let (data, (side, channel_first)) = (node.tensor(0, ANY)?, blocks(node)?);
+    let data = node.tensor(0, ANY)?;
+    let (side, channel_first) = blocks(node)?;
     node.views(data, move |frame| {
         let [batch, depth, height, width] = frame[data].dims()?;
         let channels = depth / (side * side);
@@ -80,15 +90,17 @@ fn depth_to_space(node: &mut Binder) -> Bound {
 }
 
 fn space_to_depth(node: &mut Binder) -> Bound {
-    let (data, (side, channel_first)) = (node.tensor(0, ANY)?, blocks(node)?);
+    let data = node.tensor(0, ANY)?;
+    let (side, channel_first) = blocks(node)?;
     node.views(data, move |frame| {
         let [batch, channels, height, width] = frame[data].dims()?;
         ensure!(
             height % side == 0 && width % side == 0,
             "{height} by {width} does not divide into blocks of {side}"
         );
-        let (rows, columns, depth) =
-            (height / side, width / side, shape::element_count(&[channels, side, side])?);
+        let rows = height / side;
+        let columns = width / side;
+        let depth = shape::element_count(&[channels, side, side])?;
         let order = if channel_first { [0, 2, 4, 1, 3, 5] } else { [0, 2, 4, 3, 5, 1] };
         let split = frame[data].reshape(&[batch, channels, rows, side, columns, side])?;
         split.transpose(&order)?.reshape(&[batch, rows, columns, depth as i64])?.move_axis(3, 1)
@@ -96,11 +108,14 @@ fn space_to_depth(node: &mut Binder) -> Bound {
 }
 
 fn reverse_sequence(node: &mut Binder) -> Bound {
-    let (data, lengths) = (node.tensor(0, ANY)?, node.tensor(1, INDEX)?);
-    let (time, batch) = (node.attr_or("time_axis", 0)?, node.attr_or("batch_axis", 1)?);
+    let data = node.tensor(0, ANY)?;
+    let lengths = node.tensor(1, INDEX)?;
+    let time = node.attr_or("time_axis", 0)?;
+    let batch = node.attr_or("batch_axis", 1)?;
     ensure!(matches!((time, batch), (0, 1) | (1, 0)), "time_axis and batch_axis are not the first two axes");
     node.computes(move |frame| {
-        let (x, lengths) = (&frame[data], &frame[lengths]);
+        let x = &frame[data];
+        let lengths = &frame[lengths];
         let steps = x.dim(time)?;
         ensure!(lengths.shape() == [x.dim(batch)?], "the lengths {lengths} do not fit {x}");
         let lengths = lengths.within(0..=steps, "input length")?.laid_along(batch as usize, x.rank())?;

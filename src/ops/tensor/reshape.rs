@@ -15,7 +15,9 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn shape_of(node: &mut Binder) -> Bound {
-    let (dims, start, end) = (node.shape(0)?, node.attr_or("start", 0)?, node.attr_or("end", i64::MAX)?);
+    let dims = node.shape(0)?;
+    let start = node.attr_or("start", 0)?;
+    let end = node.attr_or("end", i64::MAX)?;
     known_on_host(node, move |frame| {
         let dims = &frame[dims];
         let span = super::slice::span(dims.len() as i64, start, end, 1);
@@ -54,7 +56,8 @@ pub fn copy_zeros(target: &[i64], dims: &[i64]) -> Result<Shape> {
 }
 
 fn reshape(node: &mut Binder) -> Bound {
-    let (target, zero_is_literal) = (node.ints(1)?, node.attr_or("allowzero", false)?);
+    let target = node.ints(1)?;
+    let zero_is_literal = node.attr_or("allowzero", false)?;
     reshapes(node, move |frame, dims| {
         if zero_is_literal { Ok(frame[target].as_slice().into()) } else { copy_zeros(&frame[target], dims) }
     })
@@ -100,7 +103,8 @@ fn unsqueeze(node: &mut Binder) -> Bound {
 }
 
 fn transpose(node: &mut Binder) -> Bound {
-    let (data, given) = (node.tensor(0, ANY)?, node.optional_attr::<Vec<i64>>("perm")?);
+    let data = node.tensor(0, ANY)?;
+    let given = node.optional_attr::<Vec<i64>>("perm")?;
     let order = move |rank: usize| given.clone().unwrap_or_else(|| (0..rank as i64).rev().collect());
     let host_order = order.clone();
     let lowering = node.views(data, move |frame| frame[data].transpose(&order(frame[data].rank())))?;
@@ -110,7 +114,8 @@ fn transpose(node: &mut Binder) -> Bound {
 }
 
 fn expand(node: &mut Binder) -> Bound {
-    let (data, target) = (node.tensor(0, ANY)?, node.ints(1)?);
+    let data = node.tensor(0, ANY)?;
+    let target = node.ints(1)?;
     let lowering = node.views(data, move |frame| {
         frame[data].broadcast_to(&shape::broadcast(frame[data].shape(), &frame[target])?)
     })?;

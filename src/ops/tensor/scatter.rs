@@ -28,7 +28,9 @@ fn scatter_elements(node: &mut Binder) -> Bound {
 fn scatter(node: &mut Binder, locate: impl Fn(&Array, &[i64]) -> Result<IndexTuples> + 'static) -> Bound {
     let reduction = node.choice("reduction", REDUCTIONS)?;
     let types = if reduction.is_some() { NATIVE } else { ANY };
-    let (data, indices, updates) = (node.tensor(0, types)?, node.tensor(1, INDEX)?, node.tensor(2, types)?);
+    let data = node.tensor(0, types)?;
+    let indices = node.tensor(1, INDEX)?;
+    let updates = node.tensor(2, types)?;
     let lowering = node.computes(move |frame| {
         frame[data].scatter(&locate(&frame[indices], frame[data].shape())?, &frame[updates], reduction)
     })?;

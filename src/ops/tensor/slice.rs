@@ -25,9 +25,11 @@ pub fn slice(node: &mut Binder) -> Bound {
     let data = node.tensor(0, ANY)?;
     let starts = node.ints_or_attr(1, "starts")?.context("it has no starts")?;
     let ends = node.ints_or_attr(2, "ends")?.context("it has no ends")?;
-    let (axes, steps) = (node.ints_or_attr(3, "axes")?, node.optional_ints(4)?);
+    let axes = node.ints_or_attr(3, "axes")?;
+    let steps = node.optional_ints(4)?;
     let spans = move |frame: &Frame, dims: &[i64]| -> Result<SmallVec<[Span; 6]>> {
-        let (starts, ends) = (&frame[starts], &frame[ends]);
+        let starts = &frame[starts];
+        let ends = &frame[ends];
         let axes = frame
             .get(axes)
             .filter(|axes| !axes.is_empty())
@@ -55,9 +57,11 @@ pub fn slice(node: &mut Binder) -> Bound {
 }
 
 fn split(node: &mut Binder) -> Bound {
-    let (data, sizes, axis) =
-        (node.tensor(0, ANY)?, node.ints_or_attr(1, "split")?, node.attr_or("axis", 0)?);
-    let (count, uneven) = (node.output_count() as i64, node.optional_attr::<i64>("num_outputs")?);
+    let data = node.tensor(0, ANY)?;
+    let sizes = node.ints_or_attr(1, "split")?;
+    let axis = node.attr_or("axis", 0)?;
+    let count = node.output_count() as i64;
+    let uneven = node.optional_attr::<i64>("num_outputs")?;
     ensure!(
         count > 0 && uneven.is_none_or(|parts| parts == count),
         "num_outputs is not the number of outputs"
@@ -81,7 +85,8 @@ fn split(node: &mut Binder) -> Bound {
 }
 
 fn concat(node: &mut Binder) -> Bound {
-    let (parts, axis) = (node.tensors(ANY)?, node.attr("axis")?);
+    let parts = node.tensors(ANY)?;
+    let axis = node.attr("axis")?;
     let host_parts = parts.clone();
     let lowering = node.computes(move |frame| {
         let all = parts.iter().map(|&part| &frame[part]).collect_vec();

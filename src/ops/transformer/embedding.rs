@@ -12,18 +12,27 @@ fn look_up(table: &Array, ids: &Array) -> Result<Array> {
 }
 
 fn embed_layer_normalization(node: &mut Binder) -> Bound {
-    let (ids, words, positions) = (node.tensor(0, INDEX)?, node.tensor(2, FLOAT)?, node.tensor(3, FLOAT)?);
-    let (segment_ids, segments) = (node.optional_tensor(1, INDEX)?, node.optional_tensor(4, FLOAT)?);
+    let ids = node.tensor(0, INDEX)?;
+    let words = node.tensor(2, FLOAT)?;
+    let positions = node.tensor(3, FLOAT)?;
+    let segment_ids = node.optional_tensor(1, INDEX)?;
+    let segments = node.optional_tensor(4, FLOAT)?;
     ensure!(segment_ids.is_some() == segments.is_some(), "segment ids and their table must come together");
-    let (gain, bias) = (node.tensor(5, FLOAT)?, node.tensor(6, FLOAT)?);
-    let (mask, position_ids) = (node.optional_tensor(7, INDEX)?, node.optional_tensor(8, INDEX)?);
+    let gain = node.tensor(5, FLOAT)?;
+    let bias = node.tensor(6, FLOAT)?;
+    let mask = node.optional_tensor(7, INDEX)?;
+    let position_ids = node.optional_tensor(8, INDEX)?;
     let epsilon = node.attr_or("epsilon", 1e-12)?;
     // It only says whether the second output exists.
     node.ignore_attr("mask_index_type");
     let wants_more = node.wants_output(1) | node.wants_output(2);
     node.computes(move |frame| {
-        let (ids, words, positions) = (&frame[ids], &frame[words], &frame[positions]);
-        let ([batch, length], [_, width], [limit, _]) = (ids.dims()?, words.dims()?, positions.dims()?);
+        let ids = &frame[ids];
+        let words = &frame[words];
+        let positions = &frame[positions];
+        let [batch, length] = ids.dims()?;
+        let [_, width] = words.dims()?;
+        let [limit, _] = positions.dims()?;
         for other in [segment_ids, mask].into_iter().flatten().map(|other| &frame[other]) {
             ensure!(other.shape() == ids.shape(), "{other} does not have the shape of the ids {ids}");
         }
@@ -45,7 +54,8 @@ fn embed_layer_normalization(node: &mut Binder) -> Bound {
         if let Some((table, ids)) = frame.get(segments).zip(frame.get(segment_ids)) {
             sum = sum.add(look_up(table, ids)?)?;
         }
-        let (gain, bias) = (&frame[gain], &frame[bias]);
+        let gain = &frame[gain];
+        let bias = &frame[bias];
         ensure!(gain.shape() == [width] && bias.shape() == [width], "gamma and beta are not {width} wide");
         let mut results = vec![sum.layer_norm(Some(gain), Some(bias), epsilon)?];
         if wants_more {

@@ -41,13 +41,18 @@ pub fn write_rows(cache: &Array, new: &Array, axis: i64, writes: &[Write]) -> Re
 }
 
 fn tensor_scatter(node: &mut Binder) -> Bound {
-    let (cache, update, positions) = (node.tensor(0, ANY)?, node.tensor(1, ANY)?, node.optional_ints(2)?);
-    let (axis, wraps) =
-        (node.attr_or("axis", -2)?, node.choice("mode", &[("linear", false), ("circular", true)])?);
+    let cache = node.tensor(0, ANY)?;
+    let update = node.tensor(1, ANY)?;
+    let positions = node.optional_ints(2)?;
+    let axis = node.attr_or("axis", -2)?;
+    let wraps = node.choice("mode", &[("linear", false), ("circular", true)])?;
     let lowering = node.computes(move |frame| {
-        let (cache, update) = (&frame[cache], &frame[update]);
-        let (index, batch, capacity, length) =
-            (cache.axis(axis)?, cache.dim(0)?, cache.dim(axis)?, update.dim(axis)?);
+        let cache = &frame[cache];
+        let update = &frame[update];
+        let index = cache.axis(axis)?;
+        let batch = cache.dim(0)?;
+        let capacity = cache.dim(axis)?;
+        let length = update.dim(axis)?;
         ensure!(index > 0, "the axis cannot be the batch's");
         let mut dims = Shape::from_slice(cache.shape());
         dims[index] = length.min(capacity);

@@ -146,8 +146,8 @@ impl Gating {
                         let [gate, value, alpha, beta, limit, before, after] = x else {
                             bail!("SwiGLU has seven operands")
                         };
-                        let (gate, value) =
-                            (gate.minimum(before)?, value.minimum(limit)?.maximum(limit.neg()?)?);
+                        let gate = gate.minimum(before)?;
+                        let value = value.minimum(limit)?.maximum(limit.neg()?)?;
                         gate.mul(alpha)?
                             .sigmoid()?
                             .mul(&gate)?
@@ -171,14 +171,18 @@ fn mixture(
     always_normalizes: bool,
 ) -> Bound {
     let [Some(first), Some(second), third] = layers else { bail!("the experts need two layers") };
-    let (x, logits) = (node.tensor(0, UP_TO_FLOAT32)?, node.tensor(1, UP_TO_FLOAT32)?);
-    let (gating, count) = (Gating::bind(node)?, positive(node, "k")?);
+    let x = node.tensor(0, UP_TO_FLOAT32)?;
+    let logits = node.tensor(1, UP_TO_FLOAT32)?;
+    let gating = Gating::bind(node)?;
+    let count = positive(node, "k")?;
     let normalizes = node.attr_or("normalize_routing_weights", false)?;
     ensure!(!node.attr_or("use_sparse_mixer", false)?, "the sparse mixer is not supported");
 
     node.computes(move |frame| {
-        let (x, logits) = (&frame[x], &frame[logits]);
-        let (width, experts) = (x.dim(-1)?, logits.dim(-1)?);
+        let x = &frame[x];
+        let logits = &frame[logits];
+        let width = x.dim(-1)?;
+        let experts = logits.dim(-1)?;
         let tokens = shape::element_count(&x.shape()[..x.rank() - 1])? as i64;
         ensure!(
             logits.size() as i64 == tokens * experts,
@@ -199,8 +203,8 @@ fn mixture(
             None => logits.softmax(1)?.take_along_last(&indices)?,
         };
 
-        let (mut rows, mut picks) =
-            (x.reshape(&[tokens, 1, 1, width])?, Picks { indices, experts, are_sorted: false });
+        let mut rows = x.reshape(&[tokens, 1, 1, width])?;
+        let mut picks = Picks { indices, experts, are_sorted: false };
         let mut undo = None;
         if picks.indices.array().size() >= LEAST_SORTED_PICKS {
             let flat = picks.indices.reshape(&[-1])?;
@@ -233,7 +237,8 @@ fn quantized_moe(node: &mut Binder) -> Bound {
     node.choice("quant_type", &[("int", ())])?;
     ensure!(node.attr_or("weights_prepacked", -1i64)? != 1, "prepacked weights are not supported");
     node.ignore_attr("accuracy_level");
-    let (bits, size) = (node.attr_or("expert_weight_bits", 4)?, node.attr_or("block_size", 0)?);
+    let bits = node.attr_or("expert_weight_bits", 4)?;
+    let size = node.attr_or("block_size", 0)?;
     let mut layer = |number: usize| {
         let bits = check_bits(node.attr_or(&format!("fc{number}_expert_weight_bits"), bits)?)?;
         let index = 3 * number - 1;
@@ -252,7 +257,8 @@ fn quantized_layer(
     bits: i64,
     size: i64,
 ) -> Result<Layer> {
-    let (is_blocked, dtype) = (size > 0, node.dtype(0)?);
+    let is_blocked = size > 0;
+    let dtype = node.dtype(0)?;
     let size = match node.constant(index).and_then(|codes| codes.shape.last()) {
         _ if is_blocked => check_block_size(size)?,
         // One scale serves a whole row.
@@ -275,7 +281,8 @@ fn quantized_layer(
         }
         None => None,
     };
-    let (codes, scales) = (node.tensor(index, |dtype| dtype == DType::U8)?, [scales(node)?, scales(node)?]);
+    let codes = node.tensor(index, |dtype| dtype == DType::U8)?;
+    let scales = [scales(node)?, scales(node)?];
     let weights =
         Weights::Quantized(BlockWeights::bind(node, Blocks { codes, scales, zero_points, bits, size }));
     Ok(Layer { weights, bias: node.optional_tensor(index + 2, UP_TO_FLOAT32)? })

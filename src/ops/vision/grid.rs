@@ -56,9 +56,10 @@ fn neighbours(x: &Array, radius: i64) -> Result<(Array, Array)> {
 }
 
 fn grid_sample(node: &mut Binder) -> Bound {
-    let (mode, padding) = (node.choice("mode", MODES)?, node.choice("padding_mode", PADDINGS)?);
-    let (data, grid) =
-        (node.tensor(0, if mode == Mode::Nearest { NATIVE } else { NUMERIC })?, node.tensor(1, FLOAT)?);
+    let mode = node.choice("mode", MODES)?;
+    let padding = node.choice("padding_mode", PADDINGS)?;
+    let data = node.tensor(0, if mode == Mode::Nearest { NATIVE } else { NUMERIC })?;
+    let grid = node.tensor(1, FLOAT)?;
     let corners = node.attr_or("align_corners", false)?;
     let exact = if [node.dtype(0)?, node.dtype(1)?].contains(&DType::F64) { DType::F64 } else { DType::F32 };
     let taps = move |unit: Array, len: i64| {
@@ -91,10 +92,12 @@ fn grid_sample(node: &mut Binder) -> Bound {
         anyhow::Ok(Taps { at, weights })
     };
     node.computes(move |frame| {
-        let (x, grid) = (&frame[data], frame[grid].cast(exact)?);
+        let x = &frame[data];
+        let grid = frame[grid].cast(exact)?;
         let fits = x.rank() > 2 && grid.rank() == x.rank() && grid.dim(0)? == x.dim(0)?;
         ensure!(fits && grid.dim(-1)? == x.rank() as i64 - 2, "the grid {grid} does not fit {x}");
-        let (sides, points) = (&x.shape()[2..], &grid.shape()[..grid.rank() - 1]);
+        let sides = &x.shape()[2..];
+        let points = &grid.shape()[..grid.rank() - 1];
         // A grid lists its coordinates from the last side to the first.
         let coordinate =
             |side: usize| grid.slice_axis(-1, Span::new((sides.len() - 1 - side) as i64, 1))?.reshape(points);
@@ -105,17 +108,20 @@ fn grid_sample(node: &mut Binder) -> Bound {
 }
 
 fn affine_grid(node: &mut Binder) -> Bound {
-    let (theta, size, corners) =
-        (node.tensor(0, FLOAT)?, node.ints(1)?, node.attr_or("align_corners", false)?);
+    let theta = node.tensor(0, FLOAT)?;
+    let size = node.ints(1)?;
+    let corners = node.attr_or("align_corners", false)?;
     node.computes(move |frame| {
-        let (theta, size) = (frame[theta].widen()?, &frame[size]);
+        let theta = frame[theta].widen()?;
+        let size = &frame[size];
         let rank = size.len() as i64 - 2;
         let fits = rank > 0 && theta.shape() == [size[0], rank, rank + 1] && size.iter().all(|&len| len >= 0);
         ensure!(fits, "the matrices {theta} do not fit the size {size:?}");
         let spread = [&size[..1], &vec![1; rank as usize], &[rank]].concat();
         let column = |at| theta.slice_axis(2, Span::new(at, 1))?.reshape(&spread);
         (0..rank).try_fold(column(rank)?, |grid, at| {
-            let (axis, len) = ((rank - at) as usize, size[(rank - at) as usize + 1]);
+            let axis = (rank - at) as usize;
+            let len = size[(rank - at) as usize + 1];
             let doubled = Array::iota(len, theta.dtype())?.mul(2)?;
             let unit = match len {
                 _ if !corners => doubled.add(1)?.div(len)?,

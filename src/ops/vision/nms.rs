@@ -12,7 +12,8 @@ struct Rectangle([(f32, f32); 2]);
 impl Rectangle {
     fn new(given: &[f32], is_centred: bool) -> Self {
         Self([0, 1].map(|axis| {
-            let (a, b) = (given[axis], given[axis + 2]);
+            let a = given[axis];
+            let b = given[axis + 2];
             if is_centred { (a - b / 2.0, a + b / 2.0) } else { (a.min(b), a.max(b)) }
         }))
     }
@@ -58,12 +59,16 @@ fn floats(tensor: &Tensor) -> Vec<f32> {
 
 fn non_max_suppression(node: &mut Binder) -> Bound {
     let single: Types = |dtype| dtype == DType::F32;
-    let (boxes, scores, most) =
-        (node.host_tensor(0, single)?, node.host_tensor(1, single)?, node.optional_ints(2)?);
+    let boxes = node.host_tensor(0, single)?;
+    let scores = node.host_tensor(1, single)?;
+    let most = node.optional_ints(2)?;
     let [overlap, threshold] = [3, 4].map(|index| node.has(index).then(|| node.floats(index)).transpose());
-    let (overlap, threshold, is_centred) = (overlap?, threshold?, node.attr_or("center_point_box", false)?);
+    let overlap = overlap?;
+    let threshold = threshold?;
+    let is_centred = node.attr_or("center_point_box", false)?;
     node.computes(move |frame| {
-        let (boxes, scores) = (&frame[boxes], &frame[scores]);
+        let boxes = &frame[boxes];
+        let scores = &frame[scores];
         let (classes, count) = match (boxes.shape(), scores.shape()) {
             (&[a, b, 4], &[images, classes, count]) if (a, b) == (images, count) => {
                 (classes as usize, count as usize)
@@ -72,12 +77,14 @@ fn non_max_suppression(node: &mut Binder) -> Bound {
         };
         let first = |operand| frame.get(operand).and_then(|values: &Vec<f64>| Some(*values.first()? as f32));
         let most = frame.get(most).and_then(|most| most.first()).map_or(0, |&most| most.max(0) as usize);
-        let (overlap, threshold) = (first(overlap).unwrap_or(0.0), first(threshold));
+        let overlap = first(overlap).unwrap_or(0.0);
+        let threshold = first(threshold);
         ensure!((0.0..=1.0).contains(&overlap), "iou_threshold {overlap} is outside [0, 1]");
         let boxes = floats(boxes).chunks(4).map(|given| Rectangle::new(given, is_centred)).collect_vec();
         let mut rows = Vec::new();
         for (index, scores) in floats(scores).chunks(count.max(1)).enumerate() {
-            let (image, class) = (index / classes, index % classes);
+            let image = index / classes;
+            let class = index % classes;
             let chosen = choose(&boxes[image * count..], scores, most, overlap, threshold);
             rows.extend(chosen.into_iter().flat_map(|at| [image, class, at].map(|number| number as i64)));
         }

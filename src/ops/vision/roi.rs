@@ -62,7 +62,8 @@ impl Alignment {
     fn taps(&self, corners: &Array, side: usize, len: i64, samples: i64) -> Result<Taps> {
         ensure!(samples <= LONGEST, "a bin would take {samples} samples along one side");
         let place = |at: usize| corners.slice_axis(1, Span::new(at as i64, 1))?.unsqueeze(2);
-        let (start, bins) = (place(1 - side)?, self.bins[side]);
+        let start = place(1 - side)?;
+        let bins = self.bins[side];
         let extent = place(3 - side)?.sub(&start)?;
         let bin = if self.half_pixel { extent } else { extent.maximum(1)? }.div(bins)?;
         let count = |count, from: f64, axis| {
@@ -82,7 +83,9 @@ impl Alignment {
 }
 
 fn roi_align(node: &mut Binder) -> Bound {
-    let (data, regions, images) = (node.tensor(0, FLOAT)?, node.tensor(1, FLOAT)?, node.tensor(2, INDEX)?);
+    let data = node.tensor(0, FLOAT)?;
+    let regions = node.tensor(1, FLOAT)?;
+    let images = node.tensor(2, INDEX)?;
     let transforms = [("half_pixel", true), ("output_half_pixel", false)];
     let align = Alignment {
         bins: check_bins(&[node.attr_or("output_height", 1)?, node.attr_or("output_width", 1)?])?,
@@ -94,10 +97,14 @@ fn roi_align(node: &mut Binder) -> Bound {
     ensure!(samples >= 0, "sampling_ratio is negative");
     let on_host = (samples == 0).then(|| node.floats(1)).transpose()?;
     node.computes(move |frame| {
-        let (x, regions, images) = (&frame[data], &frame[regions], &frame[images]);
-        let ([_, _, height, width], [count]) = (x.dims()?, images.dims()?);
+        let x = &frame[data];
+        let regions = &frame[regions];
+        let images = &frame[images];
+        let [_, _, height, width] = x.dims()?;
+        let [count] = images.dims()?;
         ensure!(regions.shape() == [count, 4], "the regions {regions} do not fit the batch indices {images}");
-        let (pixels, corners) = (Pixels::new(x)?, regions.widen()?.scale(align.scale)?.sub(align.offset())?);
+        let pixels = Pixels::new(x)?;
+        let corners = regions.widen()?.scale(align.scale)?.sub(align.offset())?;
         let pool = |samples: [i64; 2], corners: &Array, images: &Array| {
             let taps =
                 [align.taps(corners, 0, height, samples[0])?, align.taps(corners, 1, width, samples[1])?];
@@ -119,7 +126,8 @@ fn roi_align(node: &mut Binder) -> Bound {
 
 /// The pixels of each of `bins` bins between two corners, on a side that has `len`.
 fn bin_spans(first: f32, last: f32, bins: i64, len: i64) -> Vec<Span> {
-    let (first, last) = (f64::from(first.round()), f64::from(last.round()));
+    let first = f64::from(first.round());
+    let last = f64::from(last.round());
     let size = (last - first + 1.0).max(1.0) as f32 / bins as f32;
     let edge = |offset: f32| ((first + f64::from(offset)) as i64).clamp(0, len);
     let span = |bin: i64| {
@@ -130,12 +138,15 @@ fn bin_spans(first: f32, last: f32, bins: i64, len: i64) -> Vec<Span> {
 }
 
 fn max_roi_pool(node: &mut Binder) -> Bound {
-    let (data, regions) = (node.tensor(0, FLOAT)?, node.host_tensor(1, FLOAT)?);
-    let (bins, scale) =
-        (check_bins(&node.attr::<Vec<i64>>("pooled_shape")?)?, node.attr_or("spatial_scale", 1f32)?);
+    let data = node.tensor(0, FLOAT)?;
+    let regions = node.host_tensor(1, FLOAT)?;
+    let bins = check_bins(&node.attr::<Vec<i64>>("pooled_shape")?)?;
+    let scale = node.attr_or("spatial_scale", 1f32)?;
     node.computes(move |frame| {
-        let (x, regions) = (&frame[data], &frame[regions]);
-        let ([_, _, height, width], pixels) = (x.dims()?, Pixels::new(x)?);
+        let x = &frame[data];
+        let regions = &frame[regions];
+        let [_, _, height, width] = x.dims()?;
+        let pixels = Pixels::new(x)?;
         ensure!(
             matches!(regions.shape(), [_, 5]),
             "regions of shape {:?} are not rows of five",
@@ -157,7 +168,8 @@ fn max_roi_pool(node: &mut Binder) -> Bound {
         let pool = |samples: [i64; 2], group: &[i64]| {
             let count = group.len() as i64;
             let taps = |side: usize| {
-                let (bins, mut dims) = (bins[side], [samples[side], count, 1, 1]);
+                let bins = bins[side];
+                let mut dims = [samples[side], count, 1, 1];
                 dims[side + 2] = bins;
                 let at = Array::table(shape::element_count(&dims)? as i64, |at| {
                     let span =

@@ -21,7 +21,8 @@ enum Contents {
 }
 
 pub fn overlap(a: Memory, b: Memory) -> bool {
-    let (a, b) = (a.as_ptr_range(), b.as_ptr_range());
+    let a = a.as_ptr_range();
+    let b = b.as_ptr_range();
     a.start < b.end && b.start < a.end
 }
 

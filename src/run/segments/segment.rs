@@ -66,7 +66,8 @@ impl SegmentKey {
 
     /// Slots that hold the inputs alone, with `arguments` for their arrays.
     fn slots(&self, count: usize, arguments: &[Array]) -> Result<Vec<Slot>> {
-        let (mut slots, mut arguments) = (vec![Slot::Empty; count], arguments.iter());
+        let mut slots = vec![Slot::Empty; count];
+        let mut arguments = arguments.iter();
         for (value, signature) in &self.inputs {
             slots[*value] = match signature {
                 Signature::Shape(shape) => Slot::Released(shape.clone()),

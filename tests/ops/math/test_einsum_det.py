@@ -42,7 +42,8 @@ def test_einsum(device, equation, shapes):
 
 
 def test_random_equations(device):
-    rng, sizes = np.random.default_rng(3), {"a": 2, "b": 3, "c": 1, "D": 4, "e": 2}
+    rng = np.random.default_rng(3)
+    sizes = {"a": 2, "b": 3, "c": 1, "D": 4, "e": 2}
     for _ in range(40):
         terms = ["".join(rng.choice(list(sizes), rng.integers(1, 5))) for _ in range(rng.integers(1, 4))]
         output = "".join(
@@ -57,7 +58,8 @@ def test_random_equations(device):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.uint8, np.int64])
 def test_einsum_types(device, dtype):
-    a, b = rand(2, 3, dtype=dtype) * dtype(2**55 + 1 if dtype == np.int64 else 1), rand(3, 4, dtype=dtype)
+    a = rand(2, 3, dtype=dtype) * dtype(2**55 + 1 if dtype == np.int64 else 1)
+    b = rand(3, 4, dtype=dtype)
     check_op(device, "Einsum", [a, b], equation="ij,jk", want=[a @ b])
 
 
@@ -96,5 +98,7 @@ def test_det(device, shape, dtype):
 
 
 def test_det_pivots_and_meets_singular_matrices(device):
-    swap, cycle, flat = np.eye(3)[[2, 1, 0]], np.eye(3)[[1, 2, 0]], [[0, 1, 2], [0, 3, 4], [0, 5, 6]]
+    swap = np.eye(3)[[2, 1, 0]]
+    cycle = np.eye(3)[[1, 2, 0]]
+    flat = [[0, 1, 2], [0, 3, 4], [0, 5, 6]]
     check_op(device, "Det", [f32([swap, cycle, flat, np.ones((3, 3))])], want=[f32([-1, 1, 0, 0])])

@@ -79,7 +79,8 @@ def test_opset_7(device, op):
 
 @pytest.mark.parametrize("dtype", INTS)
 def test_integers_are_exact_and_wrap(device, dtype):
-    a, b = some(9, 1, dtype=dtype), some(20, dtype=dtype)
+    a = some(9, 1, dtype=dtype)
+    b = some(20, dtype=dtype)
     for op, formula in (BINARY | BITWISE).items():
         check_op(device, op, [a, b], want=[formula(a, b)], constant=())
     signed = {"Neg": np.negative} if np.dtype(dtype).kind == "i" else {}
@@ -93,7 +94,8 @@ def test_integer_division(device, dtype):
     a = np.append(some(12, dtype=dtype), np.array([info.min, info.max, 0], dtype))[:, None]
     b = np.append(some(12, dtype=dtype, seed=1), i64([-1]).astype(dtype))
     b = np.append(b[b != 0], np.array([info.min or 1], dtype))
-    x, y = a.astype(object), b.astype(object)
+    x = a.astype(object)
+    y = b.astype(object)
     quotient = abs(x) // abs(y) * np.where((x < 0) != (y < 0), -1, 1).astype(object)
     for op, want, node in [("Div", quotient, {}), ("Mod", x % y, {}), ("Mod", x - quotient * y, {"fmod": 1})]:
         check_op(device, op, [a, b], want=[(want % 2**64).astype(np.uint64).astype(dtype)], **node)
@@ -155,7 +157,8 @@ def test_clip_attributes_and_bad_bounds(device):
 
 
 def test_booleans(device):
-    a, b = np.array([[False], [True]]), np.array([False, True])
+    a = np.array([[False], [True]])
+    b = np.array([False, True])
     for op in ("And", "Or", "Xor", "Equal"):
         check_op(device, op, [a, b])
     check_op(device, "Not", [a])

@@ -28,14 +28,17 @@ SHAPES = [
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 @pytest.mark.parametrize(("left", "right"), SHAPES)
 def test_matmul_shapes(device, left, right, dtype):
-    a, b = rand(*left, dtype=dtype), rand(*right, dtype=dtype, seed=1)
+    a = rand(*left, dtype=dtype)
+    b = rand(*right, dtype=dtype, seed=1)
     check_op(device, "MatMul", [a, b], want=[a @ b])
 
 
 @pytest.mark.parametrize("opset", [7, 9, 13])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_float_products_in_every_opset(device, dtype, opset):
-    a, b, c = rand(3, 4, dtype=dtype), rand(4, 5, dtype=dtype), rand(5, dtype=dtype)
+    a = rand(3, 4, dtype=dtype)
+    b = rand(4, 5, dtype=dtype)
+    c = rand(5, dtype=dtype)
     check_op(device, "MatMul", [a, b], opset=opset, want=[a @ b])
     check_op(device, "Gemm", [a, b, c], opset=opset, alpha=0.5, beta=2.0, want=[a @ b / 2 + 2 * c])
 
@@ -55,7 +58,9 @@ def test_bfloat16_products(device):
 
 @pytest.mark.parametrize("dtype", WIDE_INTS)
 def test_integer_products(device, dtype):
-    a, b, c = rand(3, 4, dtype=dtype), rand(4, 5, dtype=dtype), rand(5, dtype=dtype)
+    a = rand(3, 4, dtype=dtype)
+    b = rand(4, 5, dtype=dtype)
+    c = rand(5, dtype=dtype)
     check_op(device, "MatMul", [a, b])
     check_op(device, "Gemm", [a, b, c], alpha=2.0, beta=3.0, want=[2 * a @ b + 3 * c])
 
@@ -71,14 +76,17 @@ def test_integer_products_span_blocks_of_terms(device):
 @pytest.mark.parametrize("addend", [None, (), (1,), (5,), (1, 5), (3, 1), (3, 5)])
 @pytest.mark.parametrize(("flip_a", "flip_b"), [(0, 0), (1, 0), (0, 1), (1, 1)])
 def test_gemm_transposes_and_addends(device, flip_a, flip_b, addend):
-    a, b = rand(*(3, 4)[:: 1 - 2 * flip_a]), rand(*(4, 5)[:: 1 - 2 * flip_b])
+    a = rand(*(3, 4)[:: 1 - 2 * flip_a])
+    b = rand(*(4, 5)[:: 1 - 2 * flip_b])
     inputs = [a, b] + ([] if addend is None else [rand(*addend)])
     check_op(device, "Gemm", inputs, transA=flip_a, transB=flip_b, alpha=0.5, beta=-2.0)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 4, 5), (3, 0, 5), (3, 4, 0), (1, 4, 1)])
 def test_gemm_of_empty_and_thin_matrices(device, m, k, n):
-    a, b, c = rand(m, k), rand(k, n), rand(n)
+    a = rand(m, k)
+    b = rand(k, n)
+    c = rand(n)
     check_op(device, "Gemm", [a, b, c], beta=2.0, want=[a @ b + 2 * c])
 
 
@@ -117,7 +125,8 @@ def test_fused_matmul_transposes(device, flags):
 
 @pytest.mark.parametrize(("left", "right"), SHAPES)
 def test_fused_matmul_shapes(device, left, right):
-    a, b = rand(*left), rand(*right, seed=1)
+    a = rand(*left)
+    b = rand(*right, seed=1)
     check_op(device, "FusedMatMul", [a, b], domain="com.microsoft", alpha=2.0, want=[2 * (a @ b)])
 
 

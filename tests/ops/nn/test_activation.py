@@ -109,7 +109,8 @@ def test_masked_rows_and_long_half_rows(device, op):
 
 
 def test_contrib_activations(device):
-    x, bias = 3 * rand(2, 3, 6), rand(6)
+    x = 3 * rand(2, 3, 6)
+    bias = rand(6)
     for op, inputs in [("Gelu", [x]), ("QuickGelu", [x]), ("FastGelu", [x]), ("FastGelu", [x, bias])]:
         check_op(device, op, inputs, **CONTRIB)
     check_op(device, "BiasGelu", [rand(0, 6), bias], **CONTRIB)
@@ -120,7 +121,9 @@ def test_contrib_activations(device):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_contrib_operators_without_a_cpu_kernel(device, dtype):
-    x, bias, skip = rand(2, 3, 6, dtype=dtype), rand(6, dtype=dtype), rand(2, 3, 6, dtype=dtype, seed=1)
+    x = rand(2, 3, 6, dtype=dtype)
+    bias = rand(6, dtype=dtype)
+    skip = rand(2, 3, 6, dtype=dtype, seed=1)
     total = x.astype(float) + bias
     want = total[..., :3] * gelu(total[..., 3:])
     check_op(device, "BiasSplitGelu", [x, bias], want=[want.astype(dtype)], **CONTRIB)

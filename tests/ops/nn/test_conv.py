@@ -24,8 +24,10 @@ AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 def geometry(seed):
     """An input's shape, a kernel that fits it, and attributes."""
     rng = np.random.default_rng(seed)
-    rank, auto_pad = seed % 3 + 1, AUTO_PADS[seed // 3 % 4]
-    kernel, dilations = rng.integers(1, 5, rank), rng.integers(1, 4, rank) ** (seed % 2)
+    rank = seed % 3 + 1
+    auto_pad = AUTO_PADS[seed // 3 % 4]
+    kernel = rng.integers(1, 5, rank)
+    dilations = rng.integers(1, 4, rank) ** (seed % 2)
     strides = np.minimum(rng.integers(1, 4, rank), kernel + 1)
     attributes = {"strides": strides.tolist(), "dilations": dilations.tolist(), "auto_pad": auto_pad}
     if auto_pad == "NOTSET":
@@ -43,7 +45,8 @@ def test_conv_geometries(device, seed):
     explicit = dict(node)
     if node["auto_pad"].startswith("SAME"):
         # The CPU provider refuses these with dilations, so it gets the padding spelled out.
-        strides, dims = np.array(node["strides"]), np.array(x.shape[2:])
+        strides = np.array(node["strides"])
+        dims = np.array(x.shape[2:])
         extents = (np.array(kernel) - 1) * node["dilations"] + 1
         total = np.maximum((dims - 1) // strides * strides + extents - dims, 0)
         before = (total + (node["auto_pad"] == "SAME_LOWER")) // 2
@@ -102,7 +105,8 @@ def test_padding_wider_than_the_output(device, size, dilation):
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_four_spatial_axes_and_float64(device, op):
-    x, weights = rand(1, 2, 2, 1, 3, 4, dtype=np.float64), rand(2, 2, 1, 1, 1, 1, dtype=np.float64)
+    x = rand(1, 2, 2, 1, 3, 4, dtype=np.float64)
+    weights = rand(2, 2, 1, 1, 1, 1, dtype=np.float64)
     want = np.einsum("nc...,oc->no..." if op == "Conv" else "nc...,co->no...", x, weights.reshape(2, 2))
     check_op(device, op, [x, weights], want=[want])
     check_op(device, op, [f32(x), f32(weights)], want=[f32(want)])
@@ -132,7 +136,8 @@ def test_bad_shapes(device, op, bad, message):
 
 
 def test_nothing_left_to_convolve(device):
-    good, bad = [rand(1, 1, 5), rand(1, 1, 3)], [rand(1, 1, 2), rand(1, 1, 3)]
+    good = [rand(1, 1, 5), rand(1, 1, 3)]
+    bad = [rand(1, 1, 2), rand(1, 1, 3)]
     check_rejects(device, "Conv", good, bad, "window of 3 does not fit")
     check_rejects(device, "ConvTranspose", good, bad, "leaves nothing", pads=[2, 2])
 
@@ -202,7 +207,9 @@ def test_fused_conv_refuses_an_unknown_activation(device):
 
 
 def test_nhwc_conv(device):
-    x, weights, bias = rand(2, 4, 5, 6), rand(6, 2, 3, 2), rand(6)
+    x = rand(2, 4, 5, 6)
+    weights = rand(6, 2, 3, 2)
+    bias = rand(6)
     node = {"group": 2, "strides": [2, 1], "pads": [1, 0, 0, 1]}
     x_last, weights_last, want = (
         np.moveaxis(a, 1, -1) for a in (x, weights, *in_float32("Conv", [x, weights, bias], **node))
@@ -221,7 +228,10 @@ def test_nhwc_conv(device):
 @pytest.mark.parametrize("activation", ["none", "silu"])
 @pytest.mark.parametrize("has_past", [False, True])
 def test_causal_conv(device, length, size, activation, has_past):
-    x, weights, bias, past = rand(2, 3, length), rand(3, 1, size), rand(3), rand(2, 3, size - 1, seed=1)
+    x = rand(2, 3, length)
+    weights = rand(3, 1, size)
+    bias = rand(3)
+    past = rand(2, 3, size - 1, seed=1)
     joined = np.concatenate([past * has_past, x], 2)
     y = sum(joined[..., tap : tap + length] * weights[..., tap] for tap in range(size)) + bias[:, None]
     want = [y / (1 + np.exp(-y)) if activation == "silu" else y, joined[..., length:]]
@@ -239,7 +249,8 @@ def test_deform_conv(device, dtype, groups, fields, batch):
         "dilations": [1, 2],
         "pads": [1, 0, 0, 2],
     }
-    offsets, mask = 2 * rand(batch, fields * 12, 2, 6), rand(batch, fields * 6, 2, 6)
+    offsets = 2 * rand(batch, fields * 12, 2, 6)
+    mask = rand(batch, fields * 6, 2, 6)
     inputs = [
         x.astype(dtype)
         for x in (rand(batch, 6, 5, 6), rand(6, 6 // groups, 3, 2) / 4, offsets, rand(6), mask)
@@ -250,14 +261,16 @@ def test_deform_conv(device, dtype, groups, fields, batch):
 
 @pytest.mark.parametrize("rank", [1, 3])
 def test_deform_conv_with_whole_offsets_is_a_shifted_conv(device, rank):
-    x, weights = rand(1, 2, *[4] * rank), rand(3, 2, *[2] * rank)
+    x = rand(1, 2, *[4] * rank)
+    weights = rand(3, 2, *[2] * rank)
     want = in_float32("Conv", [x, weights], pads=[1] * rank + [0] * rank)[0][(..., *[slice(3)] * rank)]
     offsets = np.full((1, rank * 2**rank, *[3] * rank), -1, np.float32)
     check_op(device, "DeformConv", [x, weights, offsets], want=[want], opset=19)
 
 
 def test_deform_conv_bad_offsets(device):
-    x, weights = rand(1, 1, 3, 3), rand(1, 1, 2, 2)
+    x = rand(1, 1, 3, 3)
+    weights = rand(1, 1, 2, 2)
     check_op(
         device, "DeformConv", [x, weights, rand(1, 8, 2, 2) * 1e30], want=[np.zeros((1, 1, 2, 2), np.float32)]
     )

@@ -63,11 +63,16 @@ def test_contrib_group_norms(device, channels_last, activation, skip):
     def laid_out(x):
         return np.moveaxis(x, 1, -1).copy() if channels_last else x
 
-    x, (gain, bias, skip_bias, _) = rand(2, 6, 3, 4, dtype=np.float16), statistics(6)
-    op, inputs, total = "GroupNorm", [laid_out(x), gain, bias], x
+    x = rand(2, 6, 3, 4, dtype=np.float16)
+    (gain, bias, skip_bias, _) = statistics(6)
+    op = "GroupNorm"
+    inputs = [laid_out(x), gain, bias]
+    total = x
     if skip:
-        added, skip_bias = rand(*skip, dtype=np.float16, seed=1), skip_bias.astype(np.float16)
-        op, inputs = "SkipGroupNorm", [*inputs, laid_out(added), skip_bias]
+        added = rand(*skip, dtype=np.float16, seed=1)
+        skip_bias = skip_bias.astype(np.float16)
+        op = "SkipGroupNorm"
+        inputs = [*inputs, laid_out(added), skip_bias]
         total = x + added.reshape((*skip, 1, 1)[:4]) + skip_bias[:, None, None]
     y = group_norm(total, gain, bias, 3)
     want = [laid_out(y / (1 + np.exp(-y)) if activation else y), laid_out(total)][: 1 + bool(skip)]
@@ -128,7 +133,8 @@ def test_lrn_with_an_even_size_reaches_further_up(device):
 )
 def test_float16_outliers(device, op, weights, node):
     x = 40 * rand(1, 4, 1200, 4) + 100
-    x[0, 1, 2, 3], x[0, 2, 1, 0] = 900, -6000
+    x[0, 1, 2, 3] = 900
+    x[0, 2, 1, 0] = -6000
     inputs = [a.astype(np.float16) for a in (x, *statistics(4)[:weights])]
     check_op(device, op, inputs, want=in_float32(op, inputs, **node), **node)
 

@@ -14,8 +14,10 @@ GLOBAL = ["GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"]
 @pytest.mark.parametrize("seed", range(30))
 def test_geometries(device, op, seed):
     rng = np.random.default_rng(seed)
-    rank, auto_pad = seed % 3 + 1, AUTO_PADS[seed % 5]
-    kernel, dilations = rng.integers(1, 5, rank), rng.integers(1, 4, rank) ** (seed % 2)
+    rank = seed % 3 + 1
+    auto_pad = AUTO_PADS[seed % 5]
+    kernel = rng.integers(1, 5, rank)
+    dilations = rng.integers(1, 4, rank) ** (seed % 2)
     node = {
         "kernel_shape": kernel.tolist(),
         "strides": np.minimum(rng.integers(1, 4, rank), kernel).tolist(),
@@ -110,5 +112,6 @@ def test_max_unpool_undoes_max_pool(device, shape, sized):
 
 @pytest.mark.parametrize(("indices", "message"), [([0, 4], "outside"), ([-1, 2], "outside"), ([0], "shape")])
 def test_max_unpool_bad_indices(device, indices, message):
-    x, node = f32([[[1, 2]]]), {"kernel_shape": [2], "strides": [2]}
+    x = f32([[[1, 2]]])
+    node = {"kernel_shape": [2], "strides": [2]}
     check_rejects(device, "MaxUnpool", [x, i64([[[1, 2]]])], [x, i64([[indices]])], message, **node)

@@ -17,7 +17,8 @@ def test_rms_norm(device, dtype, op, opset, axis, gain):
 def test_rms_norm_gives_statistics_and_takes_float64_and_empty_tensors(device):
     check_op(device, "SimplifiedLayerNormalization", [rand(2, 3, 8), rand(8)], outputs=2)
     check_op(device, "RMSNormalization", [rand(0, 8), rand(8)], opset=23)
-    x, gain = rand(2, 8, dtype=np.float64), rand(8, dtype=np.float64)
+    x = rand(2, 8, dtype=np.float64)
+    gain = rand(8, dtype=np.float64)
     want = x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.5) * gain
     check_op(device, "RMSNormalization", [x, gain], want=[want], opset=23, epsilon=0.5)
 

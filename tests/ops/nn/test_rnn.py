@@ -15,7 +15,8 @@ HIDDEN = 3
 
 def layer(op, direction="forward", steps=4, lengths=None, batch=3, dtype=np.float32):
     """Every input, and the attributes that go with them."""
-    count, width = 1 + (direction == "bidirectional"), GATES[op] * HIDDEN
+    count = 1 + (direction == "bidirectional")
+    width = GATES[op] * HIDDEN
     shapes = [(steps, batch, 2), (count, width, 2), (count, width, HIDDEN), (count, 2 * width)]
     shapes += [(count, batch, HIDDEN)] + [(count, batch, HIDDEN), (count, 3 * HIDDEN)] * (op == "LSTM")
     inputs = [rand(*shape, dtype=dtype, seed=seed) / 2 for seed, shape in enumerate(shapes)]

@@ -28,7 +28,10 @@ def product(a, b, a_zero=0, b_zero=0):
 @pytest.mark.parametrize(("left", "right"), [*PAIRS, (np.int8, np.uint8)])
 @pytest.mark.parametrize("terms", [0, 1, 257, 1100])
 def test_matmul_integer(device, left, right, terms):
-    a, b, a_zero, b_zero = draw(left, 2, 3, terms), draw(right, terms, 5), draw(left), draw(right, 5)
+    a = draw(left, 2, 3, terms)
+    b = draw(right, terms, 5)
+    a_zero = draw(left)
+    b_zero = draw(right, 5)
     check_op(device, "MatMulInteger", [a, b], want=[product(a, b)])
     check_op(device, "MatMulInteger", [a, b, a_zero, b_zero], want=[product(a, b, a_zero, b_zero)])
 
@@ -90,7 +93,9 @@ def test_conv_integer(device, shape, kernel, attributes):
 
 
 def test_conv_integer_with_a_zero_point_for_each_output(device):
-    x, w, zero = draw(np.int8, 1, 6, 5), draw(np.int8, 4, 3, 1), draw(np.int8, 4)
+    x = draw(np.int8, 1, 6, 5)
+    w = draw(np.int8, 4, 3, 1)
+    zero = draw(np.int8, 4)
     groups = [product(w[2 * g :][:2, :, 0], x[0, 3 * g :][:3], zero[2 * g :][:2, None], -3) for g in (0, 1)]
     check_op(device, "ConvInteger", [x, w, np.int8(-3), zero], group=2, want=[np.concatenate(groups)[None]])
 
@@ -109,7 +114,8 @@ def test_qlinear_conv(device, left, right, shape, kernel, attributes):
 @pytest.mark.parametrize("columns", [(1,), (6,)])
 @pytest.mark.parametrize("extras", [False, True])
 def test_products_that_end_in_floats(device, dtype, columns, extras):
-    b, scale = draw(dtype, 300, 6) // 2, scales(*columns)
+    b = draw(dtype, 300, 6) // 2
+    scale = scales(*columns)
     a_zero, b_zero, bias = (draw(np.uint8, 1), draw(dtype, *columns) // 4, rand(6)) if extras else [None] * 3
     node = {"domain": "com.microsoft"}
     check_op(device, "DynamicQuantizeMatMul", [rand(2, 3, 300), b, scale, b_zero, bias], **node)

@@ -10,7 +10,8 @@ from support.transformer import MS, TOLERANCE, check_as, each_float, i32, pack, 
 def n_bits(bits, block, k, n=12, rows=(2, 3), zero_points=None, bias=False, g_idx=False):
     """Inputs, attributes and a reference."""
     blocks = -(-k // block)
-    codes, zeros = random_codes(bits, n, blocks * block), random_codes(bits, n, blocks)
+    codes = random_codes(bits, n, blocks * block)
+    zeros = random_codes(bits, n, blocks)
     given = {None: None, "packed": pack(zeros, bits), "float": (zeros + 0.5).astype(np.float32)}[zero_points]
     block_of = np.random.default_rng(0).integers(0, blocks, k) if g_idx else np.arange(k) // block
     inputs = [
@@ -107,7 +108,8 @@ def test_weights_stay_quantized(device, block):
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_gather_from_bytes(device, dtype, bits, zero_points):
-    data, zeros = pack(random_codes(bits, 7, 40), bits), pack(random_codes(bits, 7, 3), bits)
+    data = pack(random_codes(bits, 7, 40), bits)
+    zeros = pack(random_codes(bits, 7, 3), bits)
     inputs = [data, i64([[6, -1, 0], [7, -8, 2]]), rand(7, 3) / (1 << bits), zeros if zero_points else None]
     node = {"domain": MS, "bits": bits, "block_size": 16}
     check_as(device, dtype, "GatherBlockQuantized", inputs, weights=[0, 2, 3], **node)
@@ -117,10 +119,13 @@ def test_gather_from_bytes(device, dtype, bits, zero_points):
 @pytest.mark.parametrize("code_type", [ml_dtypes.int4, ml_dtypes.uint4])
 @pytest.mark.parametrize(("gather", "quantize", "last"), [(0, 2, 20), (1, 1, 20), (0, -1, 19), (2, 1, 20)])
 def test_gather_from_four_bit_types(device, dtype, code_type, gather, quantize, last):
-    shape, low = [3, 18, last], ml_dtypes.iinfo(code_type).min
+    shape = [3, 18, last]
+    low = ml_dtypes.iinfo(code_type).min
     blocks = [2 if axis == quantize % 3 else size for axis, size in enumerate(shape)]
-    codes, zeros = random_codes(4, *shape) + low, random_codes(4, *blocks) + low
-    indices, scales = i32([[2, -1], [0, 1]]), rand(*blocks).astype(dtype)
+    codes = random_codes(4, *shape) + low
+    zeros = random_codes(4, *blocks) + low
+    indices = i32([[2, -1], [0, 1]])
+    scales = rand(*blocks).astype(dtype)
     spread = np.arange(shape[quantize]) // 16
     want = (codes - zeros.take(spread, quantize)) * scales.astype(np.float64).take(spread, quantize)
     graph = f"""g (int32[2, 2] i) => (float[?, ?, ?, ?] y) {{

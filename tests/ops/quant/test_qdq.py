@@ -54,7 +54,8 @@ def test_float16(device):
 
 
 def test_output_dtype(device):
-    x, scale = rand(3, 4, dtype=np.int8), np.float16(0.3)
+    x = rand(3, 4, dtype=np.int8)
+    scale = np.float16(0.3)
     check_op(device, "QuantizeLinear", [rand(3, 4), f32(0.001)], output_dtype=TensorProto.INT16)
     want = [x * np.float32(scale)]
     check_op(device, "DequantizeLinear", [x, scale], opset=23, output_dtype=TensorProto.FLOAT, want=want)
@@ -112,7 +113,8 @@ def test_narrow_floats_without_saturation(device, to):
 
 
 def test_scales_that_are_powers_of_two(device):
-    scale, x = f32([0.25, 1, 2**-7, 2, 0.5]), rand(3, 5, 4)
+    scale = f32([0.25, 1, 2**-7, 2, 0.5])
+    x = rand(3, 5, 4)
     model = round_trip(TensorProto.INT16, scale.astype(float8_e8m0fnu), np.zeros(5))
     (y,) = mlx_session(model, device).run(None, {"x": x})
     np.testing.assert_array_equal(y, np.round(x / scale[:, None]) * scale[:, None])
@@ -125,7 +127,8 @@ def test_scalars_and_empty_tensors(device, shape):
 
 
 def test_a_block_size_far_past_the_axis(device):
-    x, scale = rand(2, 3, dtype=np.int8), scales(2, 1)
+    x = rand(2, 3, dtype=np.int8)
+    scale = scales(2, 1)
     check_op(device, "DequantizeLinear", [x, scale], block_size=2**63 - 1, want=[x * scale])
 
 

@@ -61,7 +61,8 @@ def test_unique_puts_every_nan_last(device):
 )
 def test_non_max_suppression(device, centred, limits):
     # Rounding makes ties among the scores, and boxes without an area.
-    boxes, scores = np.round(rand(2, 40, 4) * 3), np.round(rand(2, 3, 40) * 2) / 2
+    boxes = np.round(rand(2, 40, 4) * 3)
+    scores = np.round(rand(2, 3, 40) * 2) / 2
     check_op(device, "NonMaxSuppression", [boxes, scores, *limits], center_point_box=centred)
 
 

@@ -95,14 +95,18 @@ def test_one_constant_index_is_a_view(device):
 
 
 def test_empty_tuples_address_the_whole_tensor(device):
-    x, updates, none = rand(3, 2), rand(2, 3, 2), np.zeros((2, 0), np.int64)
+    x = rand(3, 2)
+    updates = rand(2, 3, 2)
+    none = np.zeros((2, 0), np.int64)
     check_op(device, "ScatterND", [x, none, updates], reduction="add", want=[x + updates.sum(0)])
 
 
 @pytest.mark.parametrize("reduction", UFUNCS)
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int8, np.int32, np.int64, np.uint64, np.bool_])
 def test_reductions_take_in_every_repeated_index(device, dtype, reduction):
-    x, rows, columns = wide(5, 3, dtype=dtype), indices((11, 1), 4), indices((4, 9), 3)
+    x = wide(5, 3, dtype=dtype)
+    rows = indices((11, 1), 4)
+    columns = indices((4, 9), 3)
     for op, index, where, updates, axis in [
         ("ScatterND", rows, rows[:, 0], wide(11, 3, dtype=dtype), {}),
         ("ScatterElements", columns, (np.arange(4)[:, None], columns), wide(4, 9, dtype=dtype), {"axis": 1}),
@@ -147,7 +151,8 @@ INDEXED = [
 @pytest.mark.parametrize("source", ["given", "computed", "constant"])
 @pytest.mark.parametrize(("op", "good", "updates"), INDEXED)
 def test_an_index_out_of_range_fails_without_a_read_back(device, op, good, updates, source):
-    x, good = rand(3, 4), i64(good)
+    x = rand(3, 4)
+    good = i64(good)
     want = mlx_session(node_model(op, [x, good, *updates])[0], device).run(
         None, node_model(op, [x, good, *updates])[1]
     )

@@ -48,7 +48,8 @@ def build(op, rest, attributes):
 
 def precede(model, index, op, **attributes):
     subject = model.graph.node[-1]
-    name, subject.input[index] = subject.input[index], f"changed{index}"
+    name = subject.input[index]
+    subject.input[index] = f"changed{index}"
     model.graph.node.insert(0, helper.make_node(op, [name], [f"changed{index}"], **attributes))
 
 

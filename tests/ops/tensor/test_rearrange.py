@@ -8,7 +8,8 @@ MODES = ["constant", "edge", "reflect", "wrap"]
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTS, np.bool_])
 def test_every_type_moves_unchanged(device, dtype):
-    x, one = rand(2, 3, dtype=dtype), np.array(2**40 + 1).astype(dtype) if dtype != np.float16 else dtype(1)
+    x = rand(2, 3, dtype=dtype)
+    one = np.array(2**40 + 1).astype(dtype) if dtype != np.float16 else dtype(1)
     check_op(
         device, "Pad", [x, i64([1, 0, 0, 2]), one], want=[np.pad(x, [(1, 0), (0, 2)], constant_values=one)]
     )

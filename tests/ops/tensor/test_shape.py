@@ -51,9 +51,11 @@ def test_old_opsets_give_their_settings_as_attributes(device):
 
 def test_random_slices(device):
     rng = np.random.default_rng(0)
-    bounds, steps = [BIG.min, BIG.max, *range(-7, 8)], [-(2**40), -3, -2, -1, 1, 2, 3, 2**40]
+    bounds = [BIG.min, BIG.max, *range(-7, 8)]
+    steps = [-(2**40), -3, -2, -1, 1, 2, 3, 2**40]
     for _ in range(40):
-        starts, ends = i64(rng.choice(bounds, 2)), i64(rng.choice(bounds, 2))
+        starts = i64(rng.choice(bounds, 2))
+        ends = i64(rng.choice(bounds, 2))
         check_op(device, "Slice", [rand(5, 2, 4), starts, ends, i64([-1, 0]), i64(rng.choice(steps, 2))])
 
 

@@ -75,7 +75,8 @@ def padding_masks(keys):
 @pytest.mark.parametrize("mask", padding_masks(3))
 @pytest.mark.parametrize("form", ["plain", "causal past", "bias", "narrow values"])
 def test_projecting_attention(device, dtype, form, mask):
-    keys, width = 7 if form == "causal past" else 3, 40 if form == "narrow values" else 48
+    keys = 7 if form == "causal past" else 3
+    width = 40 if form == "narrow values" else 48
     extra, attributes = {
         "plain": ({}, {"outputs": 2}),
         "causal past": ({4: rand(2, 2, 2, 4, 8)}, {"unidirectional": 1, "outputs": 2}),
@@ -127,7 +128,8 @@ def test_multi_head_attention_unpacks(device, dtype):
         return packed.transpose(3, 0, 2, 1, 4)
 
     node = {"domain": MS, "num_heads": 2}
-    together, apart = [rand(2, 3, 2, 3, 8)], [rand(2, 3, 16), rand(2, 5, 2, 2, 8)]
+    together = [rand(2, 3, 2, 3, 8)]
+    apart = [rand(2, 3, 16), rand(2, 5, 2, 2, 8)]
     check_as(device, dtype, "MultiHeadAttention", together, reference=lambda x: [attend(*members(x))], **node)
     check_as(
         device,
@@ -142,7 +144,8 @@ def test_multi_head_attention_unpacks(device, dtype):
 @each_float
 def test_multi_head_attention_with_a_fixed_cache(device, dtype):
     def reference(q, k, v, _, __, ___, keys, values, ____):
-        keys[:, :, 4:5], values[:, :, 4:5] = by_head(k, 2), by_head(v, 2)
+        keys[:, :, 4:5] = by_head(k, 2)
+        values[:, :, 4:5] = by_head(v, 2)
         return attend(by_head(q, 2), keys[:, :, :5], values[:, :, :5]), keys, values
 
     cache = {6: rand(2, 2, 9, 8), 7: rand(2, 2, 9, 8, seed=1), 8: i32([4])}

@@ -13,7 +13,9 @@ from support.harness import (
 )
 from support.transformer import MS, attend, by_head, causal, check_as, each_float, i32, tables
 
-OP, HEADS, KEY_HEADS = "GroupQueryAttention", 4, 2
+OP = "GroupQueryAttention"
+HEADS = 4
+KEY_HEADS = 2
 
 
 def case(length, totals, held, *, size=16, packed=False, pairs=0, extra=None, **attributes):
@@ -89,7 +91,8 @@ def test_bias_and_position_ids(device, dtype, step, shared):
 
 @each_float
 def test_padded_chunks(device, dtype):
-    totals, counts = [9, 3, 5], [4, 3, 0]
+    totals = [9, 3, 5]
+    counts = [4, 3, 0]
     inputs, node = case(4, totals, 12, pairs=8, extra={16: i32(counts)})
     check_as(device, dtype, OP, inputs, weights=[7, 8], defined=in_use(totals, counts), **node)
 

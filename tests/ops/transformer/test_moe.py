@@ -4,7 +4,9 @@ import pytest
 from support.harness import check_rejects, rand
 from support.transformer import MS, check_as, each_float, pack, random_codes, softmax
 
-EXPERTS, WIDTH, INNER = 4, 64, 96
+EXPERTS = 4
+WIDTH = 64
+INNER = 96
 SWIGLU = {"activation_type": "swiglu", "activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 1.5}
 FORMS = {
     "relu": {"activation_type": "relu", "k": 1},

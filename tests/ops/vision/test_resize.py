@@ -40,7 +40,8 @@ def test_random_scales_and_sizes(device, transform, attributes):
     attributes = {**attributes, "coordinate_transformation_mode": transform, "extrapolation_value": 9.0}
     for target in ([f32([])], [None, i64([])]):
         model, _ = node_model("Resize", [f32([]), f32([]), *target], **attributes)
-        session, reference = mlx_session(model, device), cpu_session(model)
+        session = mlx_session(model, device)
+        reference = cpu_session(model)
         for _ in range(ROUNDS):
             x = rand(2, 3, *map(int, rng.integers(1, 14, 2)))
             roi = f32([0, 0, *rng.uniform(-0.2, 0.4, 2), 1, 1, *rng.uniform(0.6, 1.2, 2)])
@@ -98,13 +99,15 @@ def test_integers(device, dtype, attributes, scales):
 def test_antialiased_bytes_round_and_saturate(device, mode):
     x = rand(1, 2, 20, 17, dtype=np.bool_) * np.uint8(255)
     model, feed = node_model("Resize", [x, None, f32([1, 1, 1.7, 0.6])], mode=mode, antialias=1)
-    (got,), (want,) = mlx_session(model, device).run(None, feed), cpu_session(model).run(None, feed)
+    (got,) = mlx_session(model, device).run(None, feed)
+    (want,) = cpu_session(model).run(None, feed)
     # The CPU provider's fixed-point weights break a few ties the other way.
     assert got.dtype == np.uint8 and abs(got.astype(int) - want).max() <= 1 and (got == want).mean() > 0.9
 
 
 def test_types_without_a_cpu_kernel(device):
-    x, scales = rand(1, 2, 3, 3), f32([1, 1, 2, 2])
+    x = rand(1, 2, 3, 3)
+    scales = f32([1, 1, 2, 2])
     for big in (x.astype(np.float64), x > 0, (x * 2**50).astype(np.int64)):
         check_op(device, "Resize", [big, None, scales], want=[big.repeat(2, 2).repeat(2, 3)])
     check_op(device, "Resize", [x.astype(np.float16), None, scales], mode="cubic")
@@ -130,5 +133,6 @@ def test_an_infinity_spreads_no_further_than_the_filter(device):
     ],
 )
 def test_bad_input(device, scales, sizes, message):
-    good, bad = [rand(2, 2), None, f32([]), i64([3, 3])], [rand(2, 2), None, f32(scales), i64(sizes)]
+    good = [rand(2, 2), None, f32([]), i64([3, 3])]
+    bad = [rand(2, 2), None, f32(scales), i64(sizes)]
     check_rejects(device, "Resize", good, bad, f"({message})", mode="linear")

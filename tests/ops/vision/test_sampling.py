@@ -54,9 +54,11 @@ def test_grid_sample_edge_cases(device):
         device, "GridSample", [rand(1, 2, 3, 3), rand(1, 2, 2, 2)], domain="com.microsoft", mode="bilinear"
     )
     # Outside is zero even beside an infinity.
-    x, grid = np.full((1, 1, 2, 2), np.inf, np.float32), f32([[[[5, 0], [1e9, -1e9]]]])
+    x = np.full((1, 1, 2, 2), np.inf, np.float32)
+    grid = f32([[[[5, 0], [1e9, -1e9]]]])
     check_op(device, "GridSample", [x, grid], want=[f32([[[[0, 0]]]])])
-    x, grid = i64([[[[2**60 + 1, 3]]]]), f32([[[[-0.5, 0], [2, 0]]]])
+    x = i64([[[[2**60 + 1, 3]]]])
+    grid = f32([[[[-0.5, 0], [2, 0]]]])
     check_op(device, "GridSample", [x, grid], mode="nearest", want=[i64([[[[2**60 + 1, 0]]]])])
 
 
@@ -107,14 +109,16 @@ def test_max_roi_pool(device, scale):
 
 
 def test_no_regions(device):
-    x, want = rand(1, 3, 4, 4), [rand(0, 3, 1, 1)]
+    x = rand(1, 3, 4, 4)
+    want = [rand(0, 3, 1, 1)]
     check_op(device, "MaxRoiPool", [x, rand(0, 5)], pooled_shape=[1, 1], want=want)
     for samples in (0, 2):
         check_op(device, "RoiAlign", [x, rand(0, 4), i64([])], sampling_ratio=samples, want=want)
 
 
 def test_bad_input(device):
-    x, box = rand(1, 2, 4, 4), f32([[0, 0, 2, 2]])
+    x = rand(1, 2, 4, 4)
+    box = f32([[0, 0, 2, 2]])
     check_rejects(device, "GridSample", [x, rand(1, 2, 2, 2)], [x, rand(2, 2, 2, 2)], "does not fit")
     check_rejects(device, "GridSample", [x, rand(1, 2, 2, 2)], [x, rand(1, 2, 2, 3)], "does not fit")
     theta = rand(1, 2, 3)
@@ -122,5 +126,6 @@ def test_bad_input(device):
     check_rejects(device, "RoiAlign", [x, box, i64([0])], [x, box, i64([1])], "image index")
     check_rejects(device, "RoiAlign", [x, box, i64([0])], [x, box, i64([0, 0])], "do not fit")
     check_rejects(device, "RoiAlign", [x, box, i64([0])], [x, box * 1e20, i64([0])], "samples")
-    good, bad = f32([[0, 0, 0, 2, 2]]), f32([[-1, 0, 0, 2, 2]])
+    good = f32([[0, 0, 0, 2, 2]])
+    bad = f32([[-1, 0, 0, 2, 2]])
     check_rejects(device, "MaxRoiPool", [x, good], [x, bad], "image index", pooled_shape=[2, 2])

@@ -129,7 +129,8 @@ impl Array {
     where
         F: Fn(&[Input], Output) + Send + Sync + 'static,
     {
-        let (raw, list) = (raw_shape(dims)?, List::new(inputs.iter().copied())?);
+        let raw = raw_shape(dims)?;
+        let list = List::new(inputs.iter().copied())?;
         let output_bytes = shape::element_count(dims)? * dtype.size();
         if output_bytes == 0 {
             return Self::full(dims, dtype, 0);

@@ -35,18 +35,19 @@ fn rnn(node: &mut Binder) -> Bound {
 fn gru(node: &mut Binder) -> Bound {
     let weights = [matrices(node, 1)?, matrices(node, 2)?];
     let layer = Layer::new(node, weights, 3, 1, &[Sigmoid, Tanh])?;
-    let (resets_last, plain) =
-        (node.attr_or("linear_before_reset", false)?, layer.has_only(&[Sigmoid, Tanh]));
+    let resets_last = node.attr_or("linear_before_reset", false)?;
+    let plain = layer.has_only(&[Sigmoid, Tanh]);
     node.computes(move |frame| {
-        let (run, r) = (layer.start(frame)?, &frame[weights[1]]);
+        let run = layer.start(frame)?;
+        let r = &frame[weights[1]];
         let blend = |update: &Array, new: &Array, old: &Array| {
             Ok(vec![formula!(|old, new, update| old.sub(new)?.mul(update)?.add(new))?])
         };
         if resets_last {
             let projected = run.rows()?.matmul(&frame[weights[0]])?.add(&run.biases[0])?;
             return run.unroll(&projected, |_, x, state| {
-                let ([xz, xr, xn], [hz, hr, hn]) =
-                    (split(x)?, split(&state[0].matmul(r)?.add(&run.biases[1])?)?);
+                let [xz, xr, xn] = split(x)?;
+                let [hz, hr, hn] = split(&state[0].matmul(r)?.add(&run.biases[1])?)?;
                 if plain {
                     let old = &state[0];
                     return Ok(vec![formula!(|old, xz, hz, xr, hr, xn, hn| {
@@ -59,8 +60,10 @@ fn gru(node: &mut Binder) -> Bound {
             });
         }
         let hidden = r.dim(1)?;
-        let (gates, rest) = (Span::new(0, 2 * hidden), Span::new(2 * hidden, hidden));
-        let (r_gates, r_new) = (r.slice_axis(-1, gates)?, r.slice_axis(-1, rest)?);
+        let gates = Span::new(0, 2 * hidden);
+        let rest = Span::new(2 * hidden, hidden);
+        let r_gates = r.slice_axis(-1, gates)?;
+        let r_new = r.slice_axis(-1, rest)?;
         run.unroll(&run.projected(frame)?, |_, x, state| {
             let [update, reset] =
                 split(&layer.gate(0, &state[0].matmul(&r_gates)?.add(x.slice_axis(-1, gates)?)?)?)?;
@@ -96,7 +99,8 @@ impl Lstm {
         projected: &Array,
         recur: impl Fn(i64, &Array) -> Result<Array>,
     ) -> Result<Vec<Array>> {
-        let (layer, [directions, _, hidden]) = (&self.layer, run.initial[0].dims()?);
+        let layer = &self.layer;
+        let [directions, _, hidden] = run.initial[0].dims()?;
         let peepholes = frame.get(self.peepholes).map(|given| {
             ensure!(
                 given.shape() == [directions, 3 * hidden],
@@ -145,7 +149,9 @@ fn quantized_lstm(node: &mut Binder) -> Bound {
         let run = lstm.layer.start(frame)?;
         // The weights become floats once for all steps. Their products with 8-bit values are exact.
         let [input, hidden] = [0, 1].map(|at| {
-            let (weights, scale, zero) = (&frame[weights[at]], &frame[scales[at]], &frame[zeros[at]]);
+            let weights = &frame[weights[at]];
+            let scale = &frame[scales[at]];
+            let zero = &frame[zeros[at]];
             let [directions, _, width] = weights.dims()?;
             let fits = |x: &Array| x.shape() == [directions] || x.shape() == [directions, width];
             ensure!(
@@ -155,7 +161,8 @@ fn quantized_lstm(node: &mut Binder) -> Bound {
             let dims = [directions, 1, -1];
             Ok((weights.cast(DType::F32)?.sub(zero.reshape(&dims)?)?, scale.reshape(&dims)?))
         });
-        let (input, hidden) = (input?, hidden?);
+        let input = input?;
+        let hidden = hidden?;
         let rounded = |x: &Array| {
             let [values, scale, zero] = quantize_dynamically(x)?;
             fused([&values, &zero], |x| x[0].cast(DType::F32)?.sub(&x[1])).map(|values| (values, scale))

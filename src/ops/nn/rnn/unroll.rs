@@ -98,8 +98,10 @@ impl Layer {
     /// Checks the operands' shapes, and gathers them for a run.
     pub fn start<'a>(&'a self, frame: &Frame) -> Result<Run<'a>> {
         let time_first = |x: &Array| if self.batch_first { x.widen()?.move_axis(0, 1) } else { x.widen() };
-        let (x, [w, r]) = (time_first(&frame[self.x])?, self.weights.map(|weights| &frame[weights]));
-        let ([steps, batch, inputs], directions) = (x.dims()?, self.backward.len() as i64);
+        let x = time_first(&frame[self.x])?;
+        let [w, r] = self.weights.map(|weights| &frame[weights]);
+        let [steps, batch, inputs] = x.dims()?;
+        let directions = self.backward.len() as i64;
         let hidden = self.hidden.map_or(r.dim(1), Ok)?;
         let width = hidden.saturating_mul(self.gates);
         ensure!(
@@ -173,8 +175,10 @@ impl Run<'_> {
         projected: &Array,
         step: impl Fn(i64, &Array, &[Array]) -> Result<Vec<Array>>,
     ) -> Result<Vec<Array>> {
-        let ([directions, batch, hidden], steps) = (self.initial[0].dims()?, self.x.dim(0)?);
-        let (width, dims) = (projected.dim(-1)?, [directions, steps, batch, hidden]);
+        let [directions, batch, hidden] = self.initial[0].dims()?;
+        let steps = self.x.dim(0)?;
+        let width = projected.dim(-1)?;
+        let dims = [directions, steps, batch, hidden];
         let inputs = self.turned(&projected.reshape(&[directions, steps, batch, width])?)?;
         let inputs = inputs.reshape(&[directions, steps * batch, width])?;
         let mut last = self.initial.clone();

@@ -53,7 +53,8 @@ impl Attention<'_> {
         extents: &[Extent],
         wanted: Option<Stage>,
     ) -> Result<Vec<Array>> {
-        let ([batch, heads, queries, size], [_, key_heads, length, _]) = (q.dims()?, k.dims()?);
+        let [batch, heads, queries, size] = q.dims()?;
+        let [_, key_heads, length, _] = k.dims()?;
         let fits = k.shape() == [batch, key_heads, length, size]
             && v.dims::<4>()?[..3] == k.shape()[..3]
             && key_heads > 0
@@ -87,10 +88,8 @@ impl Attention<'_> {
             |extent: &Extent| if wanted.is_some() { (0, length) } else { self.in_sight(*extent, queries) };
         let (start, end) =
             extents.iter().map(in_sight).fold((length, 0), |all, one| (all.0.min(one.0), all.1.max(one.1)));
-        let (k, v) = (
-            k.slice_axis(2, Span::new(start, end - start))?,
-            v.slice_axis(2, Span::new(start, end - start))?,
-        );
+        let k = k.slice_axis(2, Span::new(start, end - start))?;
+        let v = v.slice_axis(2, Span::new(start, end - start))?;
         // Entries of unequal lengths go separately, which needs no mask and reads no unused key.
         let mut results = Vec::new();
         for (extent, entry, entries) in runs(extents) {
@@ -129,13 +128,15 @@ impl Attention<'_> {
         extent: Extent,
         wanted: Option<Stage>,
     ) -> Result<Vec<Array>> {
-        let ([batch, heads, queries, size], length) = (q.dims()?, k.dim(2)?);
+        let [batch, heads, queries, size] = q.dims()?;
+        let length = k.dim(2)?;
         if length == 0 {
             return Ok(vec![Array::full(&[batch, heads, queries, v.dim(3)?], q.dtype(), 0)?]);
         }
         let scale = self.scale.unwrap_or(1.0 / (size as f32).sqrt());
         let sight = |query| self.in_sight(Extent { first: extent.first + query, ..extent }, 1);
-        let (earliest, latest) = (sight(0), sight(queries - 1));
+        let earliest = sight(0);
+        let latest = sight(queries - 1);
         let sees_all = earliest.1 == length && latest.0 == 0;
         let is_fused = wanted.is_none() && self.softcap == 0.0;
         if is_fused && self.mask.is_none() {

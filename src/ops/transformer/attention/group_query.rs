@@ -46,10 +46,8 @@ impl Projections {
             ],
             None => {
                 let all = split_heads(&frame[self.query], heads + 2 * key_heads)?;
-                let (both, v) = (
-                    all.slice_axis(1, Span::new(0, heads + key_heads))?,
-                    all.slice_axis(1, Span::new(heads + key_heads, key_heads))?,
-                );
+                let both = all.slice_axis(1, Span::new(0, heads + key_heads))?;
+                let v = all.slice_axis(1, Span::new(heads + key_heads, key_heads))?;
                 if self.norms.is_none() {
                     let both = rotate(&both)?;
                     return Ok([
@@ -103,10 +101,15 @@ fn updated(past: Option<&Array>, new: &Array, writes: &[Write], capacity: i64) -
 }
 
 fn group_query_attention(node: &mut Binder) -> Bound {
-    let (projections, past) = (Projections::bind(node)?, optional_pair(node, 3)?);
-    let (last_positions, total, counts) = (node.ints(5)?, node.ints(6)?, node.optional_ints(16)?);
-    let (bias, sinks) = (node.optional_tensor(10, UP_TO_FLOAT32)?, node.optional_tensor(11, UP_TO_FLOAT32)?);
-    let (scale, softcap) = (scale_attribute(node)?, node.attr_or("softcap", 0f32)?.max(0.0));
+    let projections = Projections::bind(node)?;
+    let past = optional_pair(node, 3)?;
+    let last_positions = node.ints(5)?;
+    let total = node.ints(6)?;
+    let counts = node.optional_ints(16)?;
+    let bias = node.optional_tensor(10, UP_TO_FLOAT32)?;
+    let sinks = node.optional_tensor(11, UP_TO_FLOAT32)?;
+    let scale = scale_attribute(node)?;
+    let softcap = node.attr_or("softcap", 0f32)?.max(0.0);
     let before =
         Some(node.attr_or("local_window_size", -1i64)?).filter(|&size| size >= 0).map(|size| size - 1);
     let after = node.attr_or("causal", true)?.then_some(0);
@@ -130,7 +133,8 @@ fn group_query_attention(node: &mut Binder) -> Bound {
 
     let lowering = node.computes(move |frame| {
         let [batch, length, _] = frame[projections.query].dims()?;
-        let (last_positions, counts) = (&frame[last_positions], frame.get(counts));
+        let last_positions = &frame[last_positions];
+        let counts = frame.get(counts);
         let &[total @ 1..=0x7fff_ffff] = frame[total].as_slice() else {
             bail!("total_sequence_length must be one positive number")
         };
@@ -179,7 +183,8 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         let values = updated(past.map(|[_, values]| &frame[values]), &v, &writes, capacity)?;
 
         let zeros = is_smooth.then(|| Array::full(&[projections.heads], q.dtype(), 0)).transpose()?;
-        let (mask, sinks) = (frame.get(bias), frame.get(sinks).or(zeros.as_ref()));
+        let mask = frame.get(bias);
+        let sinks = frame.get(sinks).or(zeros.as_ref());
         let attention = Attention { scale, softcap, before, after, mask, sinks, may_hide_all: false };
         let in_use = |cache: &Array| {
             if stage.is_some() { cache.slice_axis(2, Span::new(0, total)) } else { Ok(cache.clone()) }

@@ -96,9 +96,12 @@ fn extended(past: Option<&Array>, new: &Array, held: Option<&Vec<i64>>) -> Resul
 }
 
 fn projecting_attention(node: &mut Binder) -> Bound {
-    let (x, weights) = (node.tensor(0, UP_TO_FLOAT32)?, node.tensor(1, UP_TO_FLOAT32)?);
-    let (bias, past) = (node.optional_tensor(2, UP_TO_FLOAT32)?, node.optional_tensor(4, UP_TO_FLOAT32)?);
-    let (scoring, heads) = (Scoring::bind(node, 3)?, positive(node, "num_heads")?);
+    let x = node.tensor(0, UP_TO_FLOAT32)?;
+    let weights = node.tensor(1, UP_TO_FLOAT32)?;
+    let bias = node.optional_tensor(2, UP_TO_FLOAT32)?;
+    let past = node.optional_tensor(4, UP_TO_FLOAT32)?;
+    let scoring = Scoring::bind(node, 3)?;
+    let heads = positive(node, "num_heads")?;
     let widths: Option<Vec<i64>> = node.optional_attr("qkv_hidden_sizes")?;
     let held = node.attr_or("past_present_share_buffer", false)?.then(|| node.ints(6)).transpose()?;
     node.ignore_input(6);
@@ -107,7 +110,8 @@ fn projecting_attention(node: &mut Binder) -> Bound {
     let has_cache = node.wants_output(1) || past.is_some();
 
     let lowering = node.computes(move |frame| {
-        let (x, weights) = (&frame[x], &frame[weights]);
+        let x = &frame[x];
+        let weights = &frame[weights];
         let [_, width] = weights.dims()?;
         let widths = widths.clone().unwrap_or(vec![width / 3; 3]);
         let fits = widths.len() == 3
@@ -120,7 +124,9 @@ fn projecting_attention(node: &mut Binder) -> Bound {
         let part = |index: usize| {
             split_heads(&all.slice_axis(-1, Span::new(widths[..index].iter().sum(), widths[index]))?, heads)
         };
-        let (q, k, v) = (part(0)?, part(1)?, part(2)?);
+        let q = part(0)?;
+        let k = part(1)?;
+        let v = part(2)?;
         if !has_cache {
             return scoring.apply(frame, [&q, &k, &v], Extent { first: 0, keys: k.dim(2)? }, None);
         }
@@ -180,10 +186,14 @@ fn unpacked(
 }
 
 fn multi_head_attention(node: &mut Binder) -> Bound {
-    let (q, bias) = (node.tensor(0, UP_TO_FLOAT32)?, node.optional_tensor(3, UP_TO_FLOAT32)?);
-    let (k, v) = (node.optional_tensor(1, UP_TO_FLOAT32)?, node.optional_tensor(2, UP_TO_FLOAT32)?);
-    let (scoring, heads) = (Scoring::bind(node, 4)?, positive(node, "num_heads")?);
-    let (past, held) = (optional_pair(node, 6)?, node.optional_ints(8)?);
+    let q = node.tensor(0, UP_TO_FLOAT32)?;
+    let bias = node.optional_tensor(3, UP_TO_FLOAT32)?;
+    let k = node.optional_tensor(1, UP_TO_FLOAT32)?;
+    let v = node.optional_tensor(2, UP_TO_FLOAT32)?;
+    let scoring = Scoring::bind(node, 4)?;
+    let heads = positive(node, "num_heads")?;
+    let past = optional_pair(node, 6)?;
+    let held = node.optional_ints(8)?;
     let stage = node.wants_output(3).then_some(Stage::Masked);
 
     let lowering = node.computes(move |frame| {

@@ -10,19 +10,24 @@ pub const OPERATORS: &[Operator] =
     &[op("Attention", 23.., attention).limits("Not float64; the softmax is always in float32")];
 
 fn attention(node: &mut Binder) -> Bound {
-    let (q, k, v) =
-        (node.tensor(0, UP_TO_FLOAT32)?, node.tensor(1, UP_TO_FLOAT32)?, node.tensor(2, UP_TO_FLOAT32)?);
-    let (mask, past, lengths) =
-        (node.optional_tensor(3, NATIVE)?, optional_pair(node, 4)?, node.optional_ints(6)?);
+    let q = node.tensor(0, UP_TO_FLOAT32)?;
+    let k = node.tensor(1, UP_TO_FLOAT32)?;
+    let v = node.tensor(2, UP_TO_FLOAT32)?;
+    let mask = node.optional_tensor(3, NATIVE)?;
+    let past = optional_pair(node, 4)?;
+    let lengths = node.optional_ints(6)?;
     ensure!(past.is_none() || lengths.is_none(), "nonpad_kv_seqlen cannot be combined with a past");
-    let (heads, key_heads) = (node.attr_or("q_num_heads", 0)?, node.attr_or("kv_num_heads", 0)?);
-    let (scale, softcap) = (node.optional_attr("scale")?, node.attr_or("softcap", 0f32)?.max(0.0));
+    let heads = node.attr_or("q_num_heads", 0)?;
+    let key_heads = node.attr_or("kv_num_heads", 0)?;
+    let scale = node.optional_attr("scale")?;
+    let softcap = node.attr_or("softcap", 0f32)?.max(0.0);
     let mut window = |name| {
         let size = node.attr_or(name, -1i64)?;
         ensure!(size >= -1, "{name} = {size} is out of range");
         Ok(Some(size).filter(|&size| size >= 0))
     };
-    let (before, after) = (window("left_window_size")?, window("right_window_size")?);
+    let before = window("left_window_size")?;
+    let after = window("right_window_size")?;
     let after = if node.attr_or("is_causal", false)? { Some(0) } else { after };
     let stages = [Stage::Scaled, Stage::Capped, Stage::Masked, Stage::Weights];
     let stage = stages.get(node.attr_or("qk_matmul_output_mode", 0i64)? as usize);
@@ -35,14 +40,17 @@ fn attention(node: &mut Binder) -> Bound {
         let by_head = |x: &Array, heads| {
             if is_split { x.dims::<4>().map(|_| x.clone()) } else { split_heads(x, heads) }
         };
-        let (q, mut k, mut v) =
-            (by_head(&frame[q], heads)?, by_head(&frame[k], key_heads)?, by_head(&frame[v], key_heads)?);
+        let q = by_head(&frame[q], heads)?;
+        let mut k = by_head(&frame[k], key_heads)?;
+        let mut v = by_head(&frame[v], key_heads)?;
         let mut first = 0;
         if let Some([keys, values]) = past {
             first = frame[keys].dim(2)?;
-            (k, v) = (Array::concat(&[&frame[keys], &k], 2)?, Array::concat(&[&frame[values], &v], 2)?);
+            k = Array::concat(&[&frame[keys], &k], 2)?;
+            v = Array::concat(&[&frame[values], &v], 2)?;
         }
-        let ([batch, _, queries, _], length) = (q.dims()?, k.dim(2)?);
+        let [batch, _, queries, _] = q.dims()?;
+        let length = k.dim(2)?;
         let additive =
             |mask: &Array| if mask.dtype() == DType::Bool { Ok(mask.clone()) } else { mask.cast(q.dtype()) };
         let mask = frame.get(mask).map(|mask| additive(&mask.with_rank(4)?)).transpose()?;

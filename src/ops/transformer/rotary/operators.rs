@@ -18,8 +18,10 @@ fn microsoft(node: &mut Binder) -> Bound {
 }
 
 fn rotary_embedding(node: &mut Binder, tables: usize, positions: usize) -> Bound {
-    let (x, positions) = (node.tensor(0, UP_TO_FLOAT32)?, node.optional_tensor(positions, INDEX)?);
-    let (heads, width) = (node.attr_or("num_heads", 0)?, node.attr_or("rotary_embedding_dim", 0)?);
+    let x = node.tensor(0, UP_TO_FLOAT32)?;
+    let positions = node.optional_tensor(positions, INDEX)?;
+    let heads = node.attr_or("num_heads", 0)?;
+    let width = node.attr_or("rotary_embedding_dim", 0)?;
     let interleaved = node.attr_or("interleaved", false)?;
     let rotation = Rotation::bind(node, tables, interleaved)?;
     node.computes(move |frame| {

@@ -59,8 +59,9 @@ impl Rotation {
     /// Rotates the first `width` elements of each head in `[batch, heads, length, size]`. Without
     /// positions the tables have a row for each token.
     pub fn apply(&self, frame: &Frame, x: &Array, width: i64, positions: Option<Positions>) -> Result<Array> {
-        let (cosines, sines, [batch, _, length, size]) =
-            (&frame[self.cosines], &frame[self.sines], x.dims()?);
+        let cosines = &frame[self.cosines];
+        let sines = &frame[self.sines];
+        let [batch, _, length, size] = x.dims()?;
         let fits = cosines.shape() == sines.shape()
             && width % 2 == 0
             && (0..=size.min(self.width(frame)?)).contains(&width);
@@ -137,8 +138,9 @@ impl Rotation {
 
     /// With cosines and sines of `[batch or 1, length, pairs]`.
     fn rotate(&self, x: &Array, cosines: &Array, sines: &Array, width: i64) -> Result<Array> {
-        let ([batch, heads, length, size], [entries, count, _], pairs) =
-            (x.dims()?, cosines.dims()?, width / 2);
+        let [batch, heads, length, size] = x.dims()?;
+        let [entries, count, _] = cosines.dims()?;
+        let pairs = width / 2;
         ensure!(
             [1, batch].contains(&entries) && count == length,
             "the tables {cosines} do not fit {batch} sequences of {length}"
@@ -150,13 +152,16 @@ impl Rotation {
         let table = |table: &Array| table.slice_axis(2, Span::new(0, pairs))?.unsqueeze(1)?.unsqueeze(axis);
         let is_first =
             Tensor::new(DType::Bool, if self.interleaved { &[2] } else { &[2, 1] }, [true, false])?;
-        let (first, second) =
-            (paired.slice_axis(axis, Span::new(0, 1))?, paired.slice_axis(axis, Span::new(1, 1))?);
+        let first = paired.slice_axis(axis, Span::new(0, 1))?;
+        let second = paired.slice_axis(axis, Span::new(1, 1))?;
         let operands = [&first, &second, &table(cosines)?, &table(sines)?, &Array::from_tensor(&is_first)?];
         let rotated = fused(operands, |x| {
-            let (first, second, cosine, sine) = (x[0].widen()?, x[1].widen()?, &x[2], &x[3]);
-            let (real, imaginary) =
-                (first.mul(cosine)?.sub(second.mul(sine)?)?, first.mul(sine)?.add(second.mul(cosine)?)?);
+            let first = x[0].widen()?;
+            let second = x[1].widen()?;
+            let cosine = &x[2];
+            let sine = &x[3];
+            let real = first.mul(cosine)?.sub(second.mul(sine)?)?;
+            let imaginary = first.mul(sine)?.add(second.mul(cosine)?)?;
             real.keep_where(&x[4], imaginary)?.cast(x[0].dtype())
         })?;
         Array::concat(&[&rotated.flatten_from(3)?, &x.slice_axis(3, Span::new(width, size - width))?], 3)
@@ -172,7 +177,10 @@ fn periods_of(cosines: &Tensor, sines: &Tensor) -> Option<Vec<f32>> {
         DType::BF16 => half::bf16::EPSILON.to_f64(),
         _ => 4.0 * f64::from(f32::EPSILON),
     };
-    let (rows, columns, cosines, sines) = (rows as usize, columns as usize, cosines.floats(), sines.floats());
+    let rows = rows as usize;
+    let columns = columns as usize;
+    let cosines = cosines.floats();
+    let sines = sines.floats();
     let period = |column: usize| {
         let entry = |row: usize| (sines[row * columns + column], cosines[row * columns + column]);
         // The row's angle, with as many whole turns as the frequency found so far implies.
@@ -188,7 +196,8 @@ fn periods_of(cosines: &Tensor, sines: &Tensor) -> Option<Vec<f32>> {
         let period = (frequency as f32).recip().clamp(-1e30, 1e30);
         let matches = |row: usize| {
             let angle = row as f64 / f64::from(period);
-            let ((sine, cosine), slack) = (angle.sin_cos(), rounding + angle.abs() / ANGLE_PRECISION);
+            let (sine, cosine) = angle.sin_cos();
+            let slack = rounding + angle.abs() / ANGLE_PRECISION;
             (sine - entry(row).0).abs() <= slack && (cosine - entry(row).1).abs() <= slack
         };
         (0..rows).all(matches).then_some(period)

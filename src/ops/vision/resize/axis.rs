@@ -75,7 +75,10 @@ pub struct Axis {
 impl Axis {
     /// Where an output lies among the inputs.
     pub fn coordinate(&self, output: i64) -> f32 {
-        let (x, from, to, scale) = (output as f32, self.from as f32, self.to as f32, self.scale);
+        let x = output as f32;
+        let from = self.from as f32;
+        let to = self.to as f32;
+        let scale = self.scale;
         let (start, end) = self.crop;
         match self.transform {
             Transform::Crop if self.to == 1 => 0.5 * (start + end) * (from - 1.0),
@@ -144,7 +147,8 @@ impl Axis {
             "axis {} is too long to interpolate",
             self.index
         );
-        let (mut taps, mut row) = (vec![Tap::default(); count as usize], Vec::new());
+        let mut taps = vec![Tap::default(); count as usize];
+        let mut row = Vec::new();
         for output in 0..self.to {
             terms(output, &mut row);
             for (tap, (source, weight)) in taps.iter_mut().zip(row.drain(..)) {

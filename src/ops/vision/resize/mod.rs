@@ -130,14 +130,16 @@ fn resize(node: &mut Binder) -> Bound {
         node.choice("mode", &[("nearest", None), ("linear", Some(Filter::Linear)), ("cubic", Some(cubic))])?;
     let rounding =
         if node.version() < 11 { Rounding::ByDirection } else { node.choice("nearest_mode", ROUNDINGS)? };
-    let (antialias, exclude_outside) =
-        (node.attr_or("antialias", false)?, node.attr_or("exclude_outside", false)?);
-    let (geometry, outside) = (Geometry::bind(node)?, node.attr_or("extrapolation_value", 0f32)?);
+    let antialias = node.attr_or("antialias", false)?;
+    let exclude_outside = node.attr_or("exclude_outside", false)?;
+    let geometry = Geometry::bind(node)?;
+    let outside = node.attr_or("extrapolation_value", 0f32)?;
     let interpolable: Types = |dtype| NUMERIC(dtype) && dtype != DType::F64;
     let data = node.tensor(0, if filter.is_some() { interpolable } else { NATIVE })?;
     node.views(data, move |frame| {
         let x = &frame[data];
-        let (axes, mut dims) = (geometry.axes(frame, x.shape())?, Shape::from_slice(x.shape()));
+        let axes = geometry.axes(frame, x.shape())?;
+        let mut dims = Shape::from_slice(x.shape());
         axes.iter().for_each(|axis| dims[axis.index] = axis.to);
         // This fails for a result that is too large, before any table is made for it.
         let blank = Array::full(&dims, x.dtype(), 0)?.contiguous()?;
@@ -198,7 +200,8 @@ fn interpolate(
     antialias: bool,
     exclude_outside: bool,
 ) -> Result<Array> {
-    let (dtype, (least, most)) = (x.dtype(), x.dtype().extremes());
+    let dtype = x.dtype();
+    let (least, most) = x.dtype().extremes();
     let mut x = x.cast(DType::F32)?;
     // Integers are rounded after each axis, so for them the order is the CPU provider's.
     let order = if dtype.is_int() { axes.iter().rev().collect_vec() } else { cheapest_first(axes).collect() };

@@ -58,10 +58,13 @@ fn run(inputs: &[Input], scale: f32, masking: &Masking, results: &Scattered) {
     let [q, k, v] = [0, 1, 2].map(|index| View::<f32>::of(&inputs[index]));
     let [batch, heads, queries] = [0, 1, 2].map(|axis| inputs[0].dims[axis] as usize);
     let [key_heads, length, size] = [1, 2, 3].map(|axis| inputs[2].dims[axis] as usize);
-    let (sharing, tiles) = (heads / key_heads, queries.div_ceil(TILE_ROWS));
+    let sharing = heads / key_heads;
+    let tiles = queries.div_ceil(TILE_ROWS);
     (0..batch * key_heads).into_par_iter().for_each(|task| {
-        let (entry, key_head) = (task / key_heads, task % key_heads);
-        let (k, v) = (k.at(&[entry, key_head]), v.at(&[entry, key_head]));
+        let entry = task / key_heads;
+        let key_head = task % key_heads;
+        let k = k.at(&[entry, key_head]);
+        let v = v.at(&[entry, key_head]);
         let [mut room_k, mut room_v] = <[Cow<[f32]>; 2]>::default();
         let k = k.matrix(&mut room_k);
         let matrices = [k.transposed(), v.matrix(&mut room_v)];
@@ -74,8 +77,10 @@ fn run(inputs: &[Input], scale: f32, masking: &Masking, results: &Scattered) {
         (0..sharing * tiles).into_par_iter().for_each_init(
             <[Vec<f32>; 2]>::default,
             |[scores, mixed], task| {
-                let (head, first) = (key_head * sharing + task / tiles, task % tiles * TILE_ROWS);
-                let (q, mut room) = (q.at(&[entry, head]), Cow::default());
+                let head = key_head * sharing + task / tiles;
+                let first = task % tiles * TILE_ROWS;
+                let q = q.at(&[entry, head]);
+                let mut room = Cow::default();
                 let q = q.matrix(&mut room);
                 let scores = multiply(scores, q.slice(first..queries.min(first + TILE_ROWS)), k, scale);
                 for (query, scores) in (first..).zip(scores.chunks_mut(length)) {
@@ -99,8 +104,8 @@ pub fn attend(
     mask: Mask,
     sinks: Option<&Array>,
 ) -> Option<Result<Array>> {
-    let ([batch, heads, queries, size], [_, key_heads, length, value_size]) =
-        (q.dims().ok()?, v.dims().ok()?);
+    let [batch, heads, queries, size] = q.dims().ok()?;
+    let [_, key_heads, length, value_size] = v.dims().ok()?;
     let scores = [batch, heads, queries, length];
     let (array, is_causal) = match mask {
         Mask::Array(array) => (Some(array), false),

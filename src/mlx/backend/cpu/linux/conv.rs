@@ -16,7 +16,8 @@ const UNIT: Window = Window { size: 1, stride: 1, dilation: 1, before: 0, after:
 const LEAST_GROUP_CHANNELS: i64 = 8;
 
 fn by_group(x: &Array, weights: &Array, windows: &[Window], groups: i64) -> Result<Array> {
-    let (inputs, outputs) = (weights.dim(-1)?, weights.dim(0)? / groups);
+    let inputs = weights.dim(-1)?;
+    let outputs = weights.dim(0)? / groups;
     let one = |group| {
         x.slice_axis(-1, Span::new(group * inputs, inputs))?.conv(
             &weights.slice_axis(0, Span::new(group * outputs, outputs))?,
@@ -35,7 +36,9 @@ pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Opt
         2 => [axis(0), axis(1)],
         _ => return None,
     };
-    let (&channels, &inputs, outputs) = (x.shape().last()?, weights.shape().last()?, weights.shape()[0]);
+    let &channels = x.shape().last()?;
+    let &inputs = weights.shape().last()?;
+    let outputs = weights.shape()[0];
     let is_dense = inputs == channels;
     if !fit_float32([x, weights]) {
         return None;
@@ -47,7 +50,8 @@ pub fn conv(x: &Array, weights: &Array, windows: &[Window], dims: &[i64]) -> Opt
         reserve_copy(x)?;
         reserve(weights.size())?;
         floats(&operands, dims, move |inputs, results| {
-            let (x, weights) = (View::of(&inputs[0]).into_dense(), View::of(&inputs[1]));
+            let x = View::of(&inputs[0]).into_dense();
+            let weights = View::of(&inputs[1]);
             let patches = Patches { x: &x, axes, channels: channels as usize };
             if is_dense {
                 let weights = weights.into_dense();

@@ -150,7 +150,8 @@ fn promoted(
 }
 
 pub fn binary(function: Binary, a: &Array, b: &Array) -> Option<Result<Array>> {
-    let (dtype, dims) = (common_float(a, b)?, large(&[a, b])?);
+    let dtype = common_float(a, b)?;
+    let dims = large(&[a, b])?;
     macro_rules! pairs {
         ($dtype:ident $type:ty, $function:expr) => {
             promoted([a, b], dtype, |a, b| {
@@ -180,8 +181,8 @@ pub fn maximum(a: f32, b: f32) -> f32 {
 }
 
 pub fn select(condition: &Array, a: &Array, b: &Array) -> Option<Result<Array>> {
-    let (dtype, dims) =
-        (common_float(a, b)?, large(&[condition, a, b]).filter(|_| condition.dtype() == DType::Bool)?);
+    let dtype = common_float(a, b)?;
+    let dims = large(&[condition, a, b]).filter(|_| condition.dtype() == DType::Bool)?;
     Some(promoted([a, b], dtype, |a, b| {
         blockwise!(&dims, DType::F32, |results: f32, condition: u8, a: f32, b: f32| {
             write(

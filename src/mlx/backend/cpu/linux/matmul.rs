@@ -70,7 +70,8 @@ pub fn by_weight_rows(
     alpha: f32,
     weights: impl Fn(Range<usize>, &mut Vec<f32>, &mut dyn FnMut(Matrix)) + Sync,
 ) {
-    let (outputs, results) = (results.len() / x.rows(), Scattered::new(results));
+    let outputs = results.len() / x.rows();
+    let results = Scattered::new(results);
     let packed: Vec<_> =
         tiles(x.rows(), TILE_COLUMNS).map(|rows| (rows.clone(), pack(x.slice(rows).transposed()))).collect();
     tiles(outputs, TILE_ROWS).for_each_init(<[Vec<f32>; 2]>::default, |[room, scratch], columns| {
@@ -89,9 +90,11 @@ pub fn by_weight_rows(
 
 /// `alpha * x @ weights + bias`, a strip of columns at a time.
 fn by_weight_columns(results: &mut [MaybeUninit<f32>], [x, weights]: [Matrix; 2], alpha: f32, bias: &[f32]) {
-    let (outputs, results) = (weights.cols(), Scattered::new(results));
+    let outputs = weights.cols();
+    let results = Scattered::new(results);
     tiles(outputs, STRIP_COLUMNS).for_each(|columns| {
-        let (strip, bias) = (pack(weights.slice((.., columns.clone()))), &bias[columns.clone()]);
+        let strip = pack(weights.slice((.., columns.clone())));
+        let bias = &bias[columns.clone()];
         tiles(x.rows(), TILE_ROWS).for_each_init(Vec::new, |scratch, rows| {
             let product = multiply(scratch, x.slice(rows.clone()), GemmInputB::Packed(&strip), alpha);
             vectorized!(for (row, product) in rows.zip(product.chunks(columns.len())) {
@@ -118,7 +121,8 @@ pub fn matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>) -
     Some(floats(&[a, b, addend], &dims.clone(), move |inputs, results| {
         let [a, b, addend] = [0, 1, 2].map(|index| View::<f32>::of(&inputs[index]));
         let [mut room_a, mut room_b] = <[Cow<[f32]>; 2]>::default();
-        let (a, b) = (a.matrix(&mut room_a), b.matrix(&mut room_b));
+        let a = a.matrix(&mut room_a);
+        let b = b.matrix(&mut room_b);
         let is_bias = beta != 0.0 && inputs[2].dims == [b.cols() as i64];
         if b.row_stride() == 1 && (8..b.cols()).contains(&a.rows()) {
             by_weight_rows(results, a, alpha, |rows, _, multiply| multiply(b.transposed().slice(rows)));
@@ -133,7 +137,8 @@ pub fn matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>) -
         if beta != 0.0 {
             // SAFETY: every element was just written.
             let results = unsafe { &mut *(std::ptr::from_mut(results) as *mut [f32]) };
-            let (addend, width) = (addend.broadcast(&dims).merged(), b.cols());
+            let addend = addend.broadcast(&dims).merged();
+            let width = b.cols();
             for_each_part(results, width, width, |first, results| {
                 let mut scratch = Vec::new();
                 for (row, results) in (first..).zip(results.chunks_mut(width)) {

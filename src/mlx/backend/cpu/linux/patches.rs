@@ -41,11 +41,15 @@ impl Patches<'_> {
 
     /// Fills `patches` with those of the result's positions from `first` on.
     pub fn read(&self, first: usize, patches: &mut [f32]) {
-        let ([down, across], channels) = (self.axes, self.channels);
-        let (size, line) = (across.window.size, across.dim as usize * channels);
+        let [down, across] = self.axes;
+        let channels = self.channels;
+        let size = across.window.size;
+        let line = across.dim as usize * channels;
         for (position, patch) in (first..).zip(patches.chunks_exact_mut(self.len())) {
-            let (row, column) = (position / across.count, position % across.count);
-            let (image, row) = (row / down.count, row % down.count);
+            let row = position / across.count;
+            let column = position % across.count;
+            let image = row / down.count;
+            let row = row % down.count;
             let adjacent = across.window.dilation == 1 && across.place(column, size - 1).is_some();
             for (tap, taps) in (0..).zip(patch.chunks_exact_mut(size as usize * channels)) {
                 let Some(y) = down.place(row, tap) else {
@@ -68,8 +72,10 @@ impl Patches<'_> {
 
     /// The patches as overlapping rows of the input, if they are runs of one line, clear of the padding.
     pub fn in_place(&self, first: usize, count: usize) -> Option<Matrix<'_>> {
-        let ([down, across], channels) = (self.axes, self.channels);
-        let (row, column) = (first / across.count, first % across.count);
+        let [down, across] = self.axes;
+        let channels = self.channels;
+        let row = first / across.count;
+        let column = first % across.count;
         if down.window.size != 1 || across.window.dilation != 1 || column + count > across.count {
             return None;
         }
@@ -81,7 +87,8 @@ impl Patches<'_> {
     }
 
     pub fn convolve(&self, weights: Matrix, results: &mut [MaybeUninit<f32>]) {
-        let (outputs, len) = (weights.size(0), self.len());
+        let outputs = weights.size(0);
+        let len = self.len();
         let positions = results.len() / outputs;
         // Whichever operand is the smaller gets packed.
         if positions < outputs {
@@ -93,7 +100,8 @@ impl Patches<'_> {
         let weights = pack(weights.transposed());
         let tiles = results.par_chunks_mut(TILE_ROWS * outputs).enumerate();
         tiles.for_each_init(Vec::new, |patches, (tile, results)| {
-            let (first, count) = (tile * TILE_ROWS, results.len() / outputs);
+            let first = tile * TILE_ROWS;
+            let count = results.len() / outputs;
             let patches = self.in_place(first, count).unwrap_or_else(|| {
                 patches.resize(count * len, 0.0);
                 self.read(first, patches);
@@ -107,7 +115,8 @@ impl Patches<'_> {
     pub fn convolve_each_channel(&self, weights: &[f32], results: &mut [MaybeUninit<f32>]) {
         let channels = self.channels;
         for_each_part(results, channels, self.len(), |first, results| {
-            let (mut patch, mut sums) = (vec![0.0; self.len()], vec![0.0; channels]);
+            let mut patch = vec![0.0; self.len()];
+            let mut sums = vec![0.0; channels];
             vectorized!(for (position, results) in (first..).zip(results.chunks_mut(channels)) {
                 self.read(position, &mut patch);
                 sums.fill(0.0);

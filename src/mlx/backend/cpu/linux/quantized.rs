@@ -21,7 +21,8 @@ impl Layout {
     /// Decodes one row of the weights: the words, scales and biases.
     #[inline(always)]
     fn expand(self, (bytes, scales, biases): Parts, row: usize, weights: &mut [f32]) {
-        let (groups, width) = (self.columns / self.group, self.columns * self.bits / 8);
+        let groups = self.columns / self.group;
+        let width = self.columns * self.bits / 8;
         let parts = (&bytes[row * width..][..width], &scales[row * groups..], &biases[row * groups..]);
         match self.bits {
             2 => self.expand_codes::<4>(parts, weights),
@@ -32,10 +33,12 @@ impl Layout {
 
     #[inline(always)]
     fn expand_codes<const PER_BYTE: usize>(self, (bytes, scales, biases): Parts, weights: &mut [f32]) {
-        let (bits, shift) = (8 / PER_BYTE, (self.group / LANES).ilog2());
+        let bits = 8 / PER_BYTE;
+        let shift = (self.group / LANES).ilog2();
         let chunks = weights.as_chunks_mut::<LANES>().0.iter_mut().zip(bytes.chunks_exact(LANES / PER_BYTE));
         for (index, (weights, bytes)) in chunks.enumerate() {
-            let (scale, bias) = (scales[index >> shift], biases[index >> shift]);
+            let scale = scales[index >> shift];
+            let bias = biases[index >> shift];
             for (weights, word) in weights.chunks_exact_mut(4 * PER_BYTE).zip(bytes.as_chunks().0) {
                 let word = u32::from_le_bytes(*word);
                 for (place, weight) in weights.iter_mut().enumerate() {
@@ -48,9 +51,11 @@ impl Layout {
 
 pub fn quantized_matmul(x: &Array, weights: &QuantizedMatrix, group: i64) -> Option<Result<Array>> {
     let &QuantizedMatrix { words, scales, biases, bits } = weights;
-    let (&outputs, (&columns, outer)) = (words.shape().first()?, x.shape().split_last()?);
+    let &outputs = words.shape().first()?;
+    let (&columns, outer) = x.shape().split_last()?;
     let layout = Layout { bits: bits as usize, group: group as usize, columns: columns as usize };
-    let (rows, dims) = (x.size() / layout.columns, [outer, &[outputs]].concat());
+    let rows = x.size() / layout.columns;
+    let dims = [outer, &[outputs]].concat();
     Some(Array::in_float32([x, scales, biases], |[x, scales, biases]| {
         reserve(x.size())?;
         floats(&[x, words, scales, biases], &dims, move |inputs, results| {

@@ -59,7 +59,8 @@ fn arrange<const CODES: usize>(x: &[f32], lanes: usize, arranged: &mut [f32]) {
 
 impl Weights<'_> {
     pub fn multiply_row(self, x: &[f32], results: &mut [MaybeUninit<f32>]) {
-        let (Layout { bits, group, columns }, lanes) = (self.layout, LaneCount.dispatch());
+        let Layout { bits, group, columns } = self.layout;
+        let lanes = LaneCount.dispatch();
         let len = columns.next_multiple_of(lanes * 32 / bits);
         let mut room = vec![0.0; len + lanes];
         let skipped = room.as_ptr().align_offset(4 * lanes).min(lanes);
@@ -110,19 +111,24 @@ impl Part<'_> {
     /// A word has `CODES` codes, and a group `WORDS` words.
     #[inline(always)]
     fn run<I: Isa, const CODES: usize, const WORDS: usize>(self, isa: I) {
-        let (floats, ints, Weights { layout, words, scales, biases }) = (isa.f32(), isa.i32(), self.weights);
-        let (lanes, width, groups) = (floats.len(), layout.columns / CODES, layout.columns / CODES / WORDS);
+        let floats = isa.f32();
+        let ints = isa.i32();
+        let Weights { layout, words, scales, biases } = self.weights;
+        let lanes = floats.len();
+        let width = layout.columns / CODES;
+        let groups = layout.columns / CODES / WORDS;
         let (whole, rest) = self.arranged.split_at(width / lanes * lanes * CODES);
         let (whole_sums, rest_sums) = self.sums.split_at(groups / lanes * lanes);
-        let (last_words, last_groups) =
-            (ints.first_n_mask(width % lanes), floats.first_n_mask(groups % lanes));
+        let last_words = ints.first_n_mask(width % lanes);
+        let last_groups = floats.first_n_mask(groups % lanes);
         let end = self.first + self.results.len();
         assert!(words.len() >= end * width && scales.len().min(biases.len()) >= end * groups);
 
         // Adds the product of a vector of each row's words with their part of `x`.
         macro_rules! accumulate {
             ($totals:ident, $x:expr, |$row:ident, $group:ident| $words:expr, $scale:expr) => {{
-                let (mut words, mut partial) = ([ints.zero(); ROWS], [floats.zero(); ROWS]);
+                let mut words = [ints.zero(); ROWS];
+                let mut partial = [floats.zero(); ROWS];
                 for $row in 0..ROWS {
                     words[$row] = $words;
                 }

@@ -17,7 +17,8 @@ const LEAST_WIDTH: i64 = 16;
 const MOST_TERMS: usize = 4096;
 
 pub fn reduce(x: &Array, reduction: Reduction, axes: &[usize], dims: &[i64]) -> Option<Result<Array>> {
-    let (&width, count) = (x.shape().last()?, shape::element_count(dims).ok()?);
+    let &width = x.shape().last()?;
+    let count = shape::element_count(dims).ok()?;
     let terms = x.size() / count;
     let suits = match reduction {
         Reduction::Max => true,
@@ -31,7 +32,9 @@ pub fn reduce(x: &Array, reduction: Reduction, axes: &[usize], dims: &[i64]) -> 
     Some(floats(&[x], dims, move |inputs, results| {
         let x = View::<f32>::of(&inputs[0]).transposed(&order).merged();
         for_each_part(results, 256, 256 * terms, |first, results| {
-            let (start, len, mut scratch) = (first * 256, results.len(), Vec::new());
+            let start = first * 256;
+            let len = results.len();
+            let mut scratch = Vec::new();
             let mut totals = x.run(start, len, &mut scratch).to_vec();
             for term in 1..terms {
                 let pairs = totals.iter_mut().zip(x.run(term * count + start, len, &mut scratch));

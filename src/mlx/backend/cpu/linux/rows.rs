@@ -20,7 +20,8 @@ fn for_each_row(
     results: &mut [MaybeUninit<f32>],
     work: impl Fn(usize, &[f32], &mut [MaybeUninit<f32>]) + Sync,
 ) {
-    let (width, x) = (x.dims[x.dims.len() - 1] as usize, View::of(x).merged());
+    let width = x.dims[x.dims.len() - 1] as usize;
+    let x = View::of(x).merged();
     for_each_part(results, width, 3 * width, |first, results| {
         let mut scratch = Vec::new();
         for (row, results) in (first..).zip(results.chunks_mut(width)) {
@@ -79,7 +80,8 @@ fn normalize(x: &Array, centers: bool, affine: [Option<&Array>; 2], epsilon: f32
 fn average(row: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     let mut total = 0.0;
     vectorized!(for part in row.chunks(4096) {
-        let (mut sums, (vectors, rest)) = ([0.0; 16], part.as_chunks::<16>());
+        let mut sums = [0.0; 16];
+        let (vectors, rest) = part.as_chunks::<16>();
         for vector in vectors {
             sums.iter_mut().zip(vector).for_each(|(sum, &x)| *sum += term(x));
         }
@@ -96,8 +98,8 @@ pub fn rope(x: &Array, periods: &Array, interleaved: bool, first: &Array) -> Opt
         return None;
     }
     Some(floats(&[x, periods, first], x.shape(), move |inputs, results| {
-        let (periods, first) =
-            (View::<f32>::of(&inputs[1]).into_dense(), View::<i32>::of(&inputs[2]).into_dense());
+        let periods = View::<f32>::of(&inputs[1]).into_dense();
+        let first = View::<i32>::of(&inputs[2]).into_dense();
         let positions = first.iter().flat_map(|&first| (0..length).map(move |at| first as f32 + at as f32));
         let angles =
             positions.cartesian_product(&*periods).map(|(position, period)| position * period.recip());

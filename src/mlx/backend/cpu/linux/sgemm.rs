@@ -60,7 +60,9 @@ pub unsafe extern "C" fn ort_mlx_sgemm(
         let c = slice::from_raw_parts_mut(c.cast::<MaybeUninit<f32>>(), (m - 1) * ldc + n);
         (matrix(a, m, k, transpose_a, lda), matrix(b, k, n, transpose_b, ldb), c)
     };
-    let (a, b, gemm) = (GemmInputA::Unpacked(a), GemmInputB::Unpacked(b), GemmExecutor::<f32>::new());
+    let a = GemmInputA::Unpacked(a);
+    let b = GemmInputB::Unpacked(b);
+    let gemm = GemmExecutor::<f32>::new();
     let overwrite = |c: &mut [MaybeUninit<f32>]| {
         gemm.gemm_uninit(c, a, b, GemmUninitOptions { alpha, ..Default::default() })
             .expect("the sizes agree");

@@ -45,7 +45,8 @@ impl<'a, T: Plain> View<'a, T> {
     /// The part at an index of the leading axes.
     pub fn at(&self, index: &[usize]) -> Self {
         let offset = index.iter().zip(&self.axes).map(|(&at, axis)| at as isize * axis.1).sum();
-        let (origin, axes) = (self.origin.wrapping_add_signed(offset), self.axes[index.len()..].into());
+        let origin = self.origin.wrapping_add_signed(offset);
+        let axes = self.axes[index.len()..].into();
         Self { elements: self.elements, origin, axes }
     }
 
@@ -78,7 +79,8 @@ impl<'a, T: Plain> View<'a, T> {
         let (&(width, stride), outer) = self.axes.split_last().expect("a merged view has an axis");
         let (height, step) = outer.last().copied().unwrap_or((1, 0));
         while !target.is_empty() {
-            let (row, mut column) = (start / width, start % width);
+            let row = start / width;
+            let mut column = start % width;
             let mut first = self.offset(start - column);
             for _ in row % height..height {
                 let len = (width - column).min(target.len());
@@ -91,7 +93,9 @@ impl<'a, T: Plain> View<'a, T> {
                         *element = self.elements[at.wrapping_add_signed(index * stride)];
                     }),
                 }
-                (start, column, first) = (start + len, 0, first.wrapping_add_signed(step));
+                start += len;
+                column = 0;
+                first = first.wrapping_add_signed(step);
             }
         }
     }

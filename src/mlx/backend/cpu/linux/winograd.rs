@@ -77,11 +77,13 @@ fn both_ways<const N: usize, const M: usize>(
     sources: &[&[f32]],
     targets: &mut [&mut [MaybeUninit<f32>]],
 ) -> Lanes {
-    let (len, mut total) = (sources[0].len(), Lanes::default());
+    let len = sources[0].len();
+    let mut total = Lanes::default();
     assert!(sources.len() == N * N && sources.iter().all(|run| run.len() == len));
     assert!(targets.len() == M * M && targets.iter().all(|run| run.len() == len));
     for at in 0..len / LANES {
-        let (mut line, mut rows) = ([Lanes::default(); N], [[Lanes::default(); M]; N]);
+        let mut line = [Lanes::default(); N];
+        let mut rows = [[Lanes::default(); M]; N];
         for y in 0..N {
             for x in 0..N {
                 // SAFETY: the run has this many vectors, as asserted.
@@ -154,12 +156,15 @@ pub fn convolve(patches: &Patches, weights: &[f32], results: &mut [MaybeUninit<f
     if !suits {
         return false;
     }
-    let (results, zeros, is_finite) = (Scattered::new(results), vec![0.0; channels], AtomicBool::new(true));
+    let results = Scattered::new(results);
+    let zeros = vec![0.0; channels];
+    let is_finite = AtomicBool::new(true);
     let corner = |tile: usize| (tile / columns / rows, tile / columns % rows * 2, tile % columns * 2);
     // With few tiles the weights are most of the work, so the threads share those instead.
     let width = if tiles < 2 * outputs { 64 } else { outputs };
     weights.par_chunks(width * 9 * channels).enumerate().for_each(|(index, weights)| {
-        let (first_output, width) = (index * width, weights.len() / (9 * channels));
+        let first_output = index * width;
+        let width = weights.len() / (9 * channels);
         let weights = transformed(weights, channels);
         let tasks = tiles / TILES;
         (0..tasks).into_par_iter().for_each_init(<[Vec<f32>; 2]>::default, |[inputs, room], task| {
