@@ -57,17 +57,27 @@ const SETTINGS: &[Setting] = &[
         name: "device",
         valid: "auto, gpu, cpu or cpu_as_gpu",
         apply: |config, text| {
-            let devices = [Device::Gpu, Device::Cpu, Device::CpuAs(Backend::Metal)];
-            config.device = devices.into_iter().find(|one| one.to_string() == text);
-            (config.device.is_some() || text == "auto").then_some(())
+            config.device = match text {
+                "auto" => None,
+                "gpu" => Some(Device::Gpu),
+                "cpu" => Some(Device::Cpu),
+                "cpu_as_gpu" => Some(Device::CpuAs(Backend::Metal)),
+                _ => return None,
+            };
+            Some(())
         },
     },
     Setting {
         name: "compile",
         valid: "auto, on or off",
         apply: |config, text| {
-            config.compile = ["on", "off"].contains(&text).then_some(text == "on");
-            (config.compile.is_some() || text == "auto").then_some(())
+            config.compile = match text {
+                "auto" => None,
+                "on" => Some(true),
+                "off" => Some(false),
+                _ => return None,
+            };
+            Some(())
         },
     },
     Setting {
@@ -100,14 +110,20 @@ const SETTINGS: &[Setting] = &[
 ];
 
 fn flag(text: &str) -> Option<bool> {
-    ["0", "1"].contains(&text).then_some(text == "1")
+    match text {
+        "0" => Some(false),
+        "1" => Some(true),
+        _ => None,
+    }
 }
 
 impl Config {
     fn budget(&mut self, limit: Limit, text: &str) -> Option<()> {
         // Rust's own parser would take a leading plus.
-        let bytes = text.parse().ok().filter(|_| text.bytes().all(|byte| byte.is_ascii_digit()))?;
-        self.budgets.push((limit, bytes));
+        if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        self.budgets.push((limit, text.parse().ok()?));
         Some(())
     }
 

@@ -127,7 +127,7 @@ impl Provider for Mlx {
             offer.graph.nodes.iter().zip(self.refusals(&offer.graph)).zip(&offer.taken)
         {
             supported.push(!taken && refusal.is_none());
-            if let Some(reason) = refusal.filter(|_| !taken) {
+            if !taken && let Some(reason) = refusal {
                 log::refusal(&self.config, node, &reason);
                 self.trace.iter().for_each(|trace| explain::refusal(trace, node, &reason));
             }

@@ -108,7 +108,7 @@ impl<'a> Binder<'a> {
         Ok(chosen.with_context(|| format!("{name} = {given:?} is not supported"))?.1)
     }
 
-    /// For an attribute that cannot change the result.
+    /// Accepts an attribute that cannot change the result.
     pub fn ignore_attr(&mut self, name: &str) {
         self.raw_attr(name);
     }
@@ -206,8 +206,20 @@ impl<'a> Binder<'a> {
         self.declare_input(index, types, Need::Array)
     }
 
+    /// Calls `bind` with `index` if the node has that input.
+    pub fn optional<T>(
+        &mut self,
+        index: usize,
+        bind: impl FnOnce(&mut Self, usize) -> Result<T>,
+    ) -> Result<Option<T>> {
+        if !self.has(index) {
+            return Ok(None);
+        }
+        bind(self, index).map(Some)
+    }
+
     pub fn optional_tensor(&mut self, index: usize, types: Types) -> Result<Option<Operand<Array>>> {
-        self.has(index).then(|| self.tensor(index, types)).transpose()
+        self.optional(index, |node, index| node.tensor(index, types))
     }
 
     /// Every input, as tensors.
@@ -222,7 +234,7 @@ impl<'a> Binder<'a> {
     }
 
     pub fn optional_ints(&mut self, index: usize) -> Result<Option<Operand<Vec<i64>>>> {
-        self.has(index).then(|| self.ints(index)).transpose()
+        self.optional(index, Self::ints)
     }
 
     /// Integers that older opsets give as an attribute and newer ones as an input.

@@ -11,7 +11,7 @@ pub type ValueId = usize;
 #[derive(Clone, Default)]
 pub struct Graph {
     pub values: Vec<Value>,
-    /// In an order that runs producers before consumers.
+    /// Producers come before their consumers.
     pub nodes: Vec<Node>,
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,

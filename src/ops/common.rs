@@ -3,6 +3,8 @@
 use crate::ops::prelude::*;
 
 pub const MICROSOFT: &str = "com.microsoft";
+/// The domain of the nodes that the rewrites make.
+pub const REWRITTEN: &str = "ort_mlx";
 
 /// float32, float16 and bfloat16: MLX's fused calls have no float64.
 pub const UP_TO_FLOAT32: Types = |dtype| dtype.is_float() && dtype != DType::F64;

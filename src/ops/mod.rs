@@ -19,8 +19,8 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
+pub use common::REWRITTEN;
 pub use fused::attention::AttendInput;
-pub use fused::layers::DOMAIN as REWRITTEN;
 
 use self::operator::Operator;
 use crate::bind::Bind;

@@ -5,7 +5,7 @@ use super::{Dataflow, Plan, ValueId};
 /// Sizes in bytes for one set of input shapes.
 #[derive(Clone, Debug, Default)]
 pub struct Sizes {
-    /// For each value. `None` where it depends on data that only a run has.
+    /// The bytes of each value, or `None` where it depends on data that only a run has.
     pub values: Vec<Option<u64>>,
     /// For each step, what it needs beside its results. A view that has to copy counts here.
     pub scratch: Vec<u64>,

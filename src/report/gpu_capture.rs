@@ -14,7 +14,7 @@ pub struct CaptureRequest(PathBuf);
 impl CaptureRequest {
     pub fn from_environment(device: Device, backend: Backend, logger: &Logger) -> Option<Self> {
         let path = std::env::var_os(VARIABLE).filter(|path| !path.is_empty())?;
-        if (device, backend) != (Device::Gpu, Backend::Metal) {
+        if !device.can_be_captured() {
             logger.warn(&format!(
                 "{VARIABLE} records only Metal's GPU, and this session uses device {device} of the {backend} back end"
             ));

@@ -33,7 +33,11 @@ impl Attend<'_> {
         let graph = self.graph;
         let [is_nan, zero, weights] = graph.inner(value)?.operands("Where")?;
         let guards = graph.inner(is_nan)?.operands("IsNaN")? == [weights] && graph.lone(zero)? == 0.0;
-        guards.then(|| self.attribute("guarded", Attribute::Int(1))).map(|()| weights)
+        if !guards {
+            return None;
+        }
+        self.attribute("guarded", Attribute::Int(1));
+        Some(weights)
     }
 
     /// A product with, or a quotient by, something that the host knows.
@@ -56,7 +60,9 @@ impl Attend<'_> {
         let [expanded, _] = graph.producer(repeated)?.operands("Reshape")?;
         let [widened, _] = graph.producer(expanded)?.operands("Expand")?;
         let unsqueeze = graph.producer(widened).filter(|node| node.is_standard("Unsqueeze"))?;
-        (graph.axes(unsqueeze)? == [2]).then_some(())?;
+        if graph.axes(unsqueeze)? != [2] {
+            return None;
+        }
         self.set(inputs[0], expanded);
         self.set(inputs[1], repeated);
         unsqueeze.inputs[0]
@@ -65,7 +71,10 @@ impl Attend<'_> {
     fn repeated_keys(&mut self, transposed: ValueId) -> Option<ValueId> {
         let node = self.graph.producer(transposed)?;
         let swaps = matches!(node.attribute("perm"), Some(Attribute::Ints(order)) if *order == [0, 1, 3, 2]);
-        let [keys] = node.operands("Transpose").filter(|_| swaps)?;
+        if !swaps {
+            return None;
+        }
+        let [keys] = node.operands("Transpose")?;
         self.unrepeated(keys, [ExpandedKeys, RepeatedKeys])
     }
 
@@ -82,10 +91,12 @@ impl Attend<'_> {
             let is_float32 = |fill: f64| f64::from(fill as f32) == fill;
             self.graph.lone(value).filter(|&fill| fill <= HIGHEST_FILL && is_float32(fill))
         };
-        let (scores, keeps, fill) =
-            fill(b).map(|fill| (a, true, fill)).or_else(|| Some((b, false, fill(a)?)))?;
-        self.choose(condition, keeps, fill);
-        Some(scores)
+        if let Some(fill) = fill(b) {
+            self.choose(condition, true, fill);
+            return Some(a);
+        }
+        self.choose(condition, false, fill(a)?);
+        Some(b)
     }
 
     fn unreshaped(&mut self, value: ValueId, input: AttendInput) -> Option<ValueId> {
@@ -140,15 +151,21 @@ pub fn scaled_dot_product(graph: &Matcher, last: &Node) -> Option<Node> {
 
     // Softmax always works in at least float32, so casts to that and back change nothing.
     let uncast = |value| graph.inner(value).and_then(|node| node.operands("Cast")).map_or(value, |[x]| x);
-    let (weights, uses) =
-        attend.unguarded(uncast(weights)).map_or((uncast(weights), 1), |weights| (weights, 2));
-    let softmax = graph.producer(weights).filter(|_| graph.uses[weights] == uses)?;
+    let guarded = attend.unguarded(uncast(weights));
+    let weights = guarded.unwrap_or(uncast(weights));
+    // A guard reads the weights twice.
+    if graph.uses[weights] != 1 + usize::from(guarded.is_some()) {
+        return None;
+    }
+    let softmax = graph.producer(weights)?;
     let [logits] = softmax.operands("Softmax")?;
     let dtype = graph.dtype(values)?;
     let wide = graph.dtype(logits)?;
     let logits = uncast(logits);
-    (graph.dtype(logits)? == dtype && (wide == dtype || wide == DType::F32 && dtype.is_half()))
-        .then_some(())?;
+    let is_widened = wide == DType::F32 && dtype.is_half();
+    if graph.dtype(logits)? != dtype || !(wide == dtype || is_widened) {
+        return None;
+    }
 
     let logits = attend.unreshaped(logits, Ungrouped).unwrap_or(logits);
     let masked = graph
@@ -166,9 +183,9 @@ pub fn scaled_dot_product(graph: &Matcher, last: &Node) -> Option<Node> {
 pub fn keep_masks_finite(graph: &mut Graph) {
     let mut finite = HashMap::new();
     for mut node in std::mem::take(&mut graph.nodes) {
-        let mask = node.is_rewritten("Attend").then(|| node.inputs[Mask as usize]).flatten();
-        if let Some(mask) =
-            mask.filter(|&mask| matches!(graph.values[mask].dtype, Some(DType::F32 | DType::BF16)))
+        if node.is_rewritten("Attend")
+            && let Some(mask) = node.inputs[Mask as usize]
+            && matches!(graph.values[mask].dtype, Some(DType::F32 | DType::BF16))
         {
             node.inputs[Mask as usize] = Some(*finite.entry(mask).or_insert_with(|| {
                 let value = graph.add_value(Value { constant: None, ..graph.values[mask].clone() });

@@ -13,8 +13,9 @@ fn product(node: &Node) -> Option<([ValueId; 2], i64, Option<ValueId>)> {
         return Some((factors, 0, None));
     }
     let is_one = |name| matches!(node.attribute(name), None | Some(Attribute::Float(1.0)));
-    (node.is_standard("Gemm") && is_one("alpha") && is_one("beta") && int(node, "transA", 0) == 0)
-        .then_some(())?;
+    if !node.is_standard("Gemm") || !is_one("alpha") || !is_one("beta") || int(node, "transA", 0) != 0 {
+        return None;
+    }
     let summed = i64::from(int(node, "transB", 0) != 0);
     Some(([node.inputs[0]?, node.inputs[1]?], summed, node.inputs.get(2).copied().flatten()))
 }
@@ -24,19 +25,18 @@ pub fn dequantized_weights(graph: &Matcher, last: &Node) -> Option<Node> {
     let mut source = graph.producer(weights)?;
     if let Some([transposed]) = source.operands("Transpose") {
         let swaps = !matches!(source.attribute("perm"), Some(Attribute::Ints(order)) if *order != [1, 0]);
-        source = graph.producer(transposed).filter(|_| swaps)?;
+        if !swaps {
+            return None;
+        }
+        source = graph.producer(transposed)?;
         summed = 1 - summed;
     }
-    (source.is_standard("DequantizeLinear") && [summed, summed - 2].contains(&int(source, "axis", 1))).then(
-        || {
-            let inputs =
-                [Some(x), source.inputs[0], source.inputs[1], source.inputs.get(2).copied().flatten(), bias];
-            let attributes = [("axis", summed), ("block_size", int(source, "block_size", 0))];
-            Node::rewritten(
-                "BlockMatMul",
-                &inputs,
-                attributes.map(|(name, value)| (name, Attribute::Int(value))),
-            )
-        },
-    )
+    if !source.is_standard("DequantizeLinear") || ![summed, summed - 2].contains(&int(source, "axis", 1)) {
+        return None;
+    }
+    let zero_points = source.inputs.get(2).copied().flatten();
+    let inputs = [Some(x), source.inputs[0], source.inputs[1], zero_points, bias];
+    let attributes =
+        [("axis", Attribute::Int(summed)), ("block_size", Attribute::Int(int(source, "block_size", 0)))];
+    Some(Node::rewritten("BlockMatMul", &inputs, attributes))
 }

@@ -29,7 +29,10 @@ fn cubic(graph: &Matcher, value: ValueId, x: ValueId, depth: usize) -> Option<Cu
     if let Some(constant) = graph.scalar(value) {
         return Some([constant, 0.0, 0.0, 0.0]);
     }
-    let node = graph.inner(value).filter(|_| depth < MOST_DEPTH)?;
+    if depth >= MOST_DEPTH {
+        return None;
+    }
+    let node = graph.inner(value)?;
     let [a, b] = node.operands(&node.op_type)?;
     let a = cubic(graph, a, x, depth + 1)?;
     let other = || cubic(graph, b, x, depth + 1);

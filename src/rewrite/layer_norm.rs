@@ -44,8 +44,10 @@ pub fn normalization(graph: &Matcher, last: &Node) -> Option<Node> {
     let [centered, deviation] = last.operands("Div")?;
     let (squared, variance_axes, epsilon) = root_mean_square(graph, deviation)?;
     let (x, axes) = centering(graph, centered)?;
-    (centering(graph, squared)? == (x, variance_axes.clone()) && axes == variance_axes)
-        .then(|| normalize(x, axes, epsilon, true))
+    if axes != variance_axes || centering(graph, squared)? != (x, variance_axes) {
+        return None;
+    }
+    Some(normalize(x, axes, epsilon, true))
 }
 
 /// A normalization keeps its statistics in float32, so it needs no casts from half precision and back.
@@ -56,8 +58,11 @@ pub fn casts(graph: &Matcher, last: &Node) -> Option<Node> {
     let is_round_trip = graph.dtype(x)?.is_half()
         && graph.dtype(normalized)? == DType::F32
         && graph.dtype(last.outputs[0]?) == graph.dtype(x);
+    if !is_round_trip {
+        return None;
+    }
     node.inputs[0] = Some(x);
-    is_round_trip.then_some(node)
+    Some(node)
 }
 
 /// Makes a constant operand of `last` the normalization's input at `index`.

@@ -22,7 +22,7 @@ impl<'a> Matcher<'a> {
     /// The node that makes the value, if nothing outside the pattern uses it: fusing would otherwise
     /// compute it twice.
     pub fn inner(&self, value: ValueId) -> Option<&'a Node> {
-        self.producer(value).filter(|_| self.uses[value] == 1)
+        if self.uses[value] == 1 { self.producer(value) } else { None }
     }
 
     pub fn constant(&self, value: ValueId) -> Option<&'a Constant> {
@@ -124,8 +124,10 @@ impl Node {
 
     /// The inputs of an `ai.onnx` node of this type that has exactly `N`.
     pub(super) fn operands<const N: usize>(&self, op_type: &str) -> Option<[ValueId; N]> {
-        self.is_standard(op_type)
-            .then(|| self.inputs.iter().copied().collect::<Option<Vec<_>>>()?.try_into().ok())?
+        if !self.is_standard(op_type) {
+            return None;
+        }
+        self.inputs.iter().copied().collect::<Option<Vec<_>>>()?.try_into().ok()
     }
 
     /// Tries a commutative node's operands in both orders.

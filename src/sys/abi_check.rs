@@ -3,8 +3,6 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-pub type Field = (&'static str, usize, &'static str);
-
 fn cpp_type(rust: &str) -> String {
     let rust = rust.trim();
     if let Some(signature) = rust.strip_prefix("unsafe extern \"C\" fn") {

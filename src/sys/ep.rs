@@ -20,13 +20,17 @@ pub enum OrtEpGraphSupportInfo {}
 pub enum OrtNodeComputeContext {}
 pub enum OrtDataTransferImpl {}
 
+/// A field's name, offset and type.
+#[cfg(test)]
+type Field = (&'static str, usize, &'static str);
+
 macro_rules! plugin_structs {
     ($(struct $name:ident { $($field:ident: $type:ty,)* })*) => {
         $(#[repr(C)] pub struct $name { $(pub $field: $type,)* })*
 
         /// Each struct's name and size, with its fields' names, offsets and types.
         #[cfg(test)]
-        pub fn layouts() -> Vec<(&'static str, usize, Vec<super::abi_check::Field>)> {
+        pub fn layouts() -> Vec<(&'static str, usize, Vec<Field>)> {
             vec![$((
                 stringify!($name),
                 size_of::<$name>(),

@@ -85,7 +85,7 @@ impl Array {
         if self.is_aligned() { Ok(self.clone()) } else { self.copied() }
     }
 
-    /// For the kernels that load several elements at a time without checking their alignment.
+    /// Some kernels load several elements at a time without checking their alignment, and need this.
     pub(in crate::mlx) fn with_aligned_loads(&self) -> Result<Self> {
         if quirks::ALIGNED_LOADS.needs_detour(!self.is_aligned()) { self.copied() } else { Ok(self.clone()) }
     }

@@ -36,6 +36,11 @@ impl Device {
         self != Self::Cpu
     }
 
+    /// Whether Metal can record its work for Xcode.
+    pub fn can_be_captured(self) -> bool {
+        self == Self::Gpu && library_backend() == Backend::Metal
+    }
+
     /// Whether this stands in for a GPU on an allocator that keeps far fewer freed buffers than a GPU's.
     pub fn needs_a_gpus_buffer_cache(self) -> bool {
         matches!(self, Self::CpuAs(_)) && library_backend() == Backend::Cpu

@@ -42,7 +42,7 @@ pub struct RunState {
 pub struct Scope(u64);
 
 impl Scope {
-    /// For the arrays that refer to nothing of the caller's.
+    /// This is the scope of the arrays that refer to nothing of the caller's.
     pub const ANYWHERE: Self = Self(0);
 
     pub fn unique() -> Self {

@@ -40,7 +40,10 @@ impl Scale {
     /// `None` unless it is one number, which leaves a matrix's shape alone.
     fn number(self, frame: &Frame) -> Option<f64> {
         let Some(factor) = frame.get(self.factor) else { return Some(1.0) };
-        let number = (factor.size() == 1 && factor.shape().len() <= 2).then(|| factor.floats()[0])?;
+        if factor.size() != 1 || factor.shape().len() > 2 {
+            return None;
+        }
+        let number = factor.floats()[0];
         Some(if self.divides { number.recip() } else { number })
     }
 
@@ -79,9 +82,9 @@ impl Heads {
         let [expanded, repeated] = self.expanded_and_repeated?;
         let [batch, groups, length, size] = source.dims().ok()?;
         let times = *frame[expanded].get(2)?;
-        (*frame[expanded] == [batch, groups, times, length, size]
-            && *frame[repeated] == [batch, heads, length, size])
-        .then_some(source)
+        let only_repeats = *frame[expanded] == [batch, groups, times, length, size]
+            && *frame[repeated] == [batch, heads, length, size];
+        only_repeats.then_some(source)
     }
 }
 
@@ -105,7 +108,7 @@ pub fn attend(node: &mut Binder) -> Bound {
     let divides: Vec<i64> = node.attr("divides")?;
     let mut scale = |input: AttendInput| {
         let at = input as usize;
-        let factor = node.has(at).then(|| node.host_tensor(at, FLOAT)).transpose()?;
+        let factor = node.optional(at, |node, at| node.host_tensor(at, FLOAT))?;
         anyhow::Ok(Scale { factor, divides: divides[at - QueryScale as usize] != 0 })
     };
     let scales = [scale(QueryScale)?, scale(KeyScale)?, scale(ScoreScale)?];
@@ -163,7 +166,10 @@ impl ExportedAttention {
     /// The keys and values with the queries' rank and batch, and as few heads as possible.
     fn keys_and_values(&self, frame: &Frame) -> Result<Option<[Array; 2]>> {
         let q = &frame[self.queries];
-        let shared = |heads: Heads| heads.shared_by(frame, q.shape()[1]).filter(|_| q.rank() == 4);
+        let shared = |heads: Heads| match *q.shape() {
+            [_, count, _, _] => heads.shared_by(frame, count),
+            _ => None,
+        };
         let (k, v, divides_heads) = match (shared(self.keys), shared(self.values)) {
             (Some(k), Some(v)) if k.shape()[1] == v.shape()[1] => (k.clone(), v.clone(), true),
             _ => {

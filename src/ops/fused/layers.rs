@@ -3,19 +3,17 @@
 
 use super::attention::attend;
 use crate::mlx::formula;
-use crate::ops::common::unary;
+use crate::ops::common::{REWRITTEN, unary};
 use crate::ops::nn::norm::layer_norm;
 use crate::ops::prelude::*;
 
-pub const DOMAIN: &str = "ort_mlx";
-
 pub const OPERATORS: &[Operator] = &[
-    op("Normalize", 1.., normalize).domain(DOMAIN),
-    op("Linear", 1.., linear).domain(DOMAIN),
-    op("Attend", 1.., attend).domain(DOMAIN),
-    op("GatedSilu", 1.., gated_silu).domain(DOMAIN),
-    op("RotateHalf", 1.., rotate_half).domain(DOMAIN),
-    op("FiniteMask", 1.., |node| unary(node, FLOAT, Array::finite_mask)).domain(DOMAIN),
+    op("Normalize", 1.., normalize).domain(REWRITTEN),
+    op("Linear", 1.., linear).domain(REWRITTEN),
+    op("Attend", 1.., attend).domain(REWRITTEN),
+    op("GatedSilu", 1.., gated_silu).domain(REWRITTEN),
+    op("RotateHalf", 1.., rotate_half).domain(REWRITTEN),
+    op("FiniteMask", 1.., |node| unary(node, FLOAT, Array::finite_mask)).domain(REWRITTEN),
 ];
 
 fn normalize(node: &mut Binder) -> Bound {

@@ -14,8 +14,9 @@ fn determinant(node: &mut Binder) -> Bound {
             _ => bail!("expected square matrices, got {}", frame[data]),
         };
         let mut product = Array::full(&[batch, &[1, 1]].concat(), x.dtype(), 1)?;
+        let steps = if frame[data].size() == 0 { 0 } else { side };
         // Each step takes the row with the largest first element out of the matrix, and clears that column.
-        for left in (0..side).rev().filter(|_| frame[data].size() > 0) {
+        for left in (0..steps).rev() {
             let first = Span::new(0, 1);
             let rest = Span::new(1, left);
             let best = x.slice_axis(-1, first)?.abs()?.index_of(Extreme::Largest, -2, false)?;

@@ -29,7 +29,8 @@ fn gemm(node: &mut Binder) -> Bound {
         let a = matrix(&frame[a], flip_a)?;
         let b = matrix(&frame[b], flip_b)?;
         let dims = [a.dim(0)?, b.dim(1)?];
-        match frame.get(c).filter(|_| beta != 0.0) {
+        let addend = if beta == 0.0 { None } else { frame.get(c) };
+        match addend {
             Some(c) if *shape::broadcast(&dims, c.shape())? != dims => {
                 bail!("cannot add {c} to a product of {dims:?}")
             }

@@ -106,7 +106,7 @@ fn linear_classifier(node: &mut Binder) -> Bound {
     let columns = intercepts.len();
     let transform = Transform::new(node)?;
     ensure!(labels.len() == columns.max(2), "it has {} labels for {columns} scores", labels.len());
-    let widen = (columns == 1).then(|| transform.second_class(true)).transpose()?;
+    let widen = if columns == 1 { Some(transform.second_class(true)?) } else { None };
     let scores = linear(node, intercepts)?;
     let labels = node.literal(Tensor::vector(DType::I64, labels))?;
     // It tells how the model was trained.

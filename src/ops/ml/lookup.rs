@@ -36,7 +36,7 @@ impl Table {
         })
     }
 
-    /// From int64 to int64.
+    /// Maps int64 keys to int64 values.
     fn of_ints(node: &mut Binder, entries: impl Iterator<Item = (i64, i64)>, default: i64) -> Result<Self> {
         let entries = entries.map(|(key, value)| (key.into(), value.into()));
         Self::new(node, (DType::I64, DType::I64), entries, default.into())
@@ -94,7 +94,7 @@ fn one_hot_encoder(node: &mut Binder) -> Bound {
 /// A tree of n-grams. Token 0 is any that the pool lacks, and state 0 is where all misses stay.
 struct Trie {
     tokens: HashMap<i64, i64>,
-    /// From `state * stride + token` to the next state.
+    /// This maps `state * stride + token` to the next state.
     edges: HashMap<i64, i64>,
     stride: i64,
     /// The state in which each n-gram of the pool ends.
@@ -163,7 +163,9 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
                 let next = tokens.slice_axis(1, Span::new(length - left, left))?;
                 states =
                     edges.get(frame, &states.slice_axis(1, Span::new(0, left))?.mul(stride)?.add(next)?)?;
-                found.extend((size >= shortest).then(|| states.clone()));
+                if size >= shortest {
+                    found.push(states.clone());
+                }
             }
         }
         let found = Array::concat(&found.iter().collect_vec(), 1)?;

@@ -2,8 +2,7 @@
 
 use super::block_weights::{BlockWeights, Blocks, check_bits, check_block_size, pad_to_multiple};
 use crate::mlx::{Indices, fused};
-use crate::ops::REWRITTEN;
-use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
+use crate::ops::common::{MICROSOFT, REWRITTEN, UP_TO_FLOAT32, positive};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -70,8 +69,8 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
         };
         anyhow::Ok(node.prepared(given, format!("as {rows} by {width}"), shaped))
     };
-    let given_codes = node.constant(1).is_none().then(|| node.shape(1)).transpose()?;
-    let given_scales = node.constant(2).is_none().then(|| node.shape(2)).transpose()?;
+    let given_codes = if node.constant(1).is_none() { Some(node.shape(1)?) } else { None };
+    let given_scales = if node.constant(2).is_none() { Some(node.shape(2)?) } else { None };
     let has_no_scales = node.constant(2).is_some_and(|scales| scales.size() == 0);
     let codes = matrix(node, 1, BYTES, blocks * size * bits / 8)?;
     let zero_points = match node.dtype(3) {

@@ -117,7 +117,7 @@ fn decoded(node: &mut Binder, index: usize) -> Result<Operand<Array>> {
 fn quantize_linear(node: &mut Binder) -> Bound {
     let x = node.tensor(0, NUMERIC)?;
     let scale = decoded(node, 1)?;
-    let zero = node.has(2).then(|| decoded(node, 2)).transpose()?;
+    let zero = node.optional(2, decoded)?;
     let granularity = Granularity::new(node)?;
     let to = node.output_dtype(0)?;
     let rounding = Rounding { saturate: node.attr_or("saturate", true)?, ..Rounding::default() };
@@ -138,7 +138,7 @@ fn dequantize_linear(node: &mut Binder) -> Bound {
     let x = node.tensor(0, ANY)?;
     let from = node.dtype(0)?;
     let scale = decoded(node, 1)?;
-    let zero = node.has(2).then(|| decoded(node, 2)).transpose()?;
+    let zero = node.optional(2, decoded)?;
     let granularity = Granularity::new(node)?;
     let to = node.output_dtype(0)?;
     node.ignore_attr("output_dtype");

@@ -106,7 +106,7 @@ fn dropout(node: &mut Binder) -> Bound {
     let idle_mask = node.version() >= 12;
     node.ignore_attr("ratio");
     node.ignore_input(1);
-    let ratio = (training.is_some() && node.has(1)).then(|| node.floats(1)).transpose()?;
+    let ratio = if training.is_some() && node.has(1) { Some(node.floats(1)?) } else { None };
     ensure!(
         training.is_none() || node.dtype(0)?.is_float(),
         "training needs a float type of 16 bits or more"

@@ -242,7 +242,7 @@ fn quantized_moe(node: &mut Binder) -> Bound {
     let mut layer = |number: usize| {
         let bits = check_bits(node.attr_or(&format!("fc{number}_expert_weight_bits"), bits)?)?;
         let index = 3 * number - 1;
-        node.has(index).then(|| quantized_layer(node, index, 10 + number, bits, size)).transpose()
+        node.optional(index, |node, index| quantized_layer(node, index, 10 + number, bits, size))
     };
     let layers = [layer(1)?, layer(2)?, layer(3)?];
     let shares = node.optional_tensor(14, UP_TO_FLOAT32)?;

@@ -62,7 +62,7 @@ fn non_max_suppression(node: &mut Binder) -> Bound {
     let boxes = node.host_tensor(0, single)?;
     let scores = node.host_tensor(1, single)?;
     let most = node.optional_ints(2)?;
-    let [overlap, threshold] = [3, 4].map(|index| node.has(index).then(|| node.floats(index)).transpose());
+    let [overlap, threshold] = [3, 4].map(|index| node.optional(index, Binder::floats));
     let overlap = overlap?;
     let threshold = threshold?;
     let is_centred = node.attr_or("center_point_box", false)?;

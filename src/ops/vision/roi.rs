@@ -95,7 +95,7 @@ fn roi_align(node: &mut Binder) -> Bound {
     };
     let samples = node.attr_or("sampling_ratio", 0)?;
     ensure!(samples >= 0, "sampling_ratio is negative");
-    let on_host = (samples == 0).then(|| node.floats(1)).transpose()?;
+    let on_host = if samples == 0 { Some(node.floats(1)?) } else { None };
     node.computes(move |frame| {
         let x = &frame[data];
         let regions = &frame[regions];

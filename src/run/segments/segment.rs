@@ -17,7 +17,7 @@ use crate::run::step::{NoBodies, Step};
 pub enum Signature {
     Shape(Shape),
     Host(Tensor),
-    /// With the order that an array was transposed by.
+    /// The last field is the order that an array was transposed by.
     Device(DType, Shape, Option<Shape>),
 }
 

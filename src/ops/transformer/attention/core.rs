@@ -121,7 +121,7 @@ impl Attention<'_> {
         (low, self.after.map_or(keys, |after| (first + queries).saturating_add(after)).clamp(low, keys))
     }
 
-    /// For batch entries of one extent.
+    /// Attends for batch entries that all have the same extent.
     fn apply_alike(
         &self,
         [q, k, v]: [&Array; 3],
@@ -147,7 +147,7 @@ impl Attention<'_> {
             }
         }
 
-        let band = (!sees_all).then(|| band((0..queries).map(sight), length)).transpose()?;
+        let band = if !sees_all { Some(band((0..queries).map(sight), length)?) } else { None };
         let mask = match (band, self.mask) {
             (Some(band), Some(mask)) if mask.dtype() == DType::Bool => Some(band.and(mask)?),
             (Some(band), Some(mask)) => Some(mask.keep_where(&band, f32::NEG_INFINITY)?),
@@ -158,7 +158,10 @@ impl Attention<'_> {
             best if best.dtype() == DType::Bool => Ok(best),
             best => best.not_equal(f32::NEG_INFINITY),
         };
-        let seeing = mask.as_ref().filter(|_| may_be_blind).map(sees_any).transpose()?;
+        let seeing = match &mask {
+            Some(mask) if may_be_blind => Some(sees_any(mask)?),
+            _ => None,
+        };
         let zero_if_blind =
             |x: Array| seeing.as_ref().map_or(Ok(x.clone()), |seeing| x.keep_where(seeing, 0));
         if is_fused {

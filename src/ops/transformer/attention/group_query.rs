@@ -127,7 +127,7 @@ fn group_query_attention(node: &mut Binder) -> Bound {
 
     let interleaved = node.attr_or("rotary_interleaved", false)?;
     let rotation =
-        node.attr_or("do_rotary", false)?.then(|| Rotation::bind(node, 7, interleaved)).transpose()?;
+        if node.attr_or("do_rotary", false)? { Some(Rotation::bind(node, 7, interleaved)?) } else { None };
     let positions = if rotation.is_some() { node.optional_tensor(9, INDEX)? } else { None };
     (7..=9).for_each(|index| node.ignore_input(index));
 
@@ -182,7 +182,7 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         let keys = updated(past.map(|[keys, _]| &frame[keys]), &k, &writes, capacity)?;
         let values = updated(past.map(|[_, values]| &frame[values]), &v, &writes, capacity)?;
 
-        let zeros = is_smooth.then(|| Array::full(&[projections.heads], q.dtype(), 0)).transpose()?;
+        let zeros = if is_smooth { Some(Array::full(&[projections.heads], q.dtype(), 0)?) } else { None };
         let mask = frame.get(bias);
         let sinks = frame.get(sinks).or(zeros.as_ref());
         let attention = Attention { scale, softcap, before, after, mask, sinks, may_hide_all: false };

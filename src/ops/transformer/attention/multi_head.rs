@@ -103,7 +103,7 @@ fn projecting_attention(node: &mut Binder) -> Bound {
     let scoring = Scoring::bind(node, 3)?;
     let heads = positive(node, "num_heads")?;
     let widths: Option<Vec<i64>> = node.optional_attr("qkv_hidden_sizes")?;
-    let held = node.attr_or("past_present_share_buffer", false)?.then(|| node.ints(6)).transpose()?;
+    let held = if node.attr_or("past_present_share_buffer", false)? { Some(node.ints(6)?) } else { None };
     node.ignore_input(6);
     ensure!(!node.attr_or("do_rotary", false)?, "do_rotary is not supported");
     node.ignore_attr("rotary_embedding_dim");
@@ -138,9 +138,9 @@ fn projecting_attention(node: &mut Binder) -> Bound {
         let y = scoring.apply(frame, [&q, &half(0)?, &half(1)?], extent, None)?.swap_remove(0);
         Ok(vec![y, present])
     })?;
-    Ok(match past.filter(|_| held.is_some()) {
-        Some(past) => lowering.updating(past, 1),
-        None => lowering,
+    Ok(match past {
+        Some(past) if held.is_some() => lowering.updating(past, 1),
+        _ => lowering,
     })
 }
 
@@ -206,8 +206,8 @@ fn multi_head_attention(node: &mut Binder) -> Bound {
         results.splice(1..1, [keys, values]);
         Ok(results)
     })?;
-    Ok(match past.filter(|_| held.is_some()) {
-        Some([keys, values]) => lowering.updating(keys, 1).updating(values, 2),
-        None => lowering,
+    Ok(match past {
+        Some([keys, values]) if held.is_some() => lowering.updating(keys, 1).updating(values, 2),
+        _ => lowering,
     })
 }

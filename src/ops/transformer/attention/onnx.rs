@@ -31,8 +31,8 @@ fn attention(node: &mut Binder) -> Bound {
     let after = if node.attr_or("is_causal", false)? { Some(0) } else { after };
     let stages = [Stage::Scaled, Stage::Capped, Stage::Masked, Stage::Weights];
     let stage = stages.get(node.attr_or("qk_matmul_output_mode", 0i64)? as usize);
-    let stage =
-        Some(*stage.context("qk_matmul_output_mode is out of range")?).filter(|_| node.wants_output(3));
+    let stage = *stage.context("qk_matmul_output_mode is out of range")?;
+    let stage = if node.wants_output(3) { Some(stage) } else { None };
     node.ignore_attr("softmax_precision");
 
     node.computes(move |frame| {

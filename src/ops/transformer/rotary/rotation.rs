@@ -127,7 +127,9 @@ impl Rotation {
                     }
                 }
                 let each = Indices::checked(each, rows, "index of a position")?;
-                if let Some(periods) = periods.filter(|_| length == 1) {
+                if length == 1
+                    && let Some(periods) = periods
+                {
                     return rope(periods, &each.array().reshape(&[entries])?.cast(DType::I32)?);
                 }
                 each
@@ -171,7 +173,9 @@ impl Rotation {
 /// For each column, the positions that turn it by one radian, if that gives all of both tables.
 fn periods_of(cosines: &Tensor, sines: &Tensor) -> Option<Vec<f32>> {
     let &[rows @ (2..), columns] = cosines.shape() else { return None };
-    (sines.shape() == cosines.shape()).then_some(())?;
+    if sines.shape() != cosines.shape() {
+        return None;
+    }
     let rounding = match cosines.dtype() {
         DType::F16 => half::f16::EPSILON.to_f64(),
         DType::BF16 => half::bf16::EPSILON.to_f64(),

@@ -21,14 +21,14 @@ pub enum Rounding {
     HalfUp,
     Floor,
     Ceil,
-    /// Before opset 11: up when shrinking and down when growing.
+    /// Opsets before 11 round up when shrinking, and down when growing.
     ByDirection,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Filter {
     Linear,
-    /// With Keys' coefficient.
+    /// The number is Keys' coefficient.
     Cubic(f32),
 }
 
@@ -136,7 +136,9 @@ impl Axis {
                 (source, if is_dropped { 0.0 } else { filter.weight((at as f32 - x) / stretch) })
             }));
             let total: f32 = terms.iter().map(|term| term.1).sum();
-            terms.iter_mut().filter(|_| total != 0.0).for_each(|term| term.1 /= total);
+            if total != 0.0 {
+                terms.iter_mut().for_each(|term| term.1 /= total);
+            }
         })
     }
 

@@ -57,7 +57,7 @@ impl Geometry {
         } else {
             node.choice("coordinate_transformation_mode", TRANSFORMS)?
         };
-        let mut floats = |index| node.has(index).then(|| node.floats(index)).transpose();
+        let mut floats = |index| node.optional(index, Binder::floats);
         let crop = if transform == Transform::Crop { floats(1)? } else { None };
         let scales = floats(if is_old { 1 } else { 2 })?;
         node.ignore_input(1);

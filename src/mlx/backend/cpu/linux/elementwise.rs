@@ -73,7 +73,10 @@ fn map(x: &Array, function: impl SimdUnaryOp<f32> + Send + Sync + 'static) -> Re
 }
 
 pub fn unary(function: Unary, x: &Array) -> Option<Result<Array>> {
-    let dims = large(&[x]).filter(|_| fit_float32([x]))?;
+    if !fit_float32([x]) {
+        return None;
+    }
+    let dims = large(&[x])?;
     macro_rules! each {
         ($function:expr) => {
             Array::in_float32([x], |[x]| {
@@ -112,7 +115,9 @@ pub fn gelu(x: &Array) -> Option<Result<Array>> {
 }
 
 pub fn gated_silu(gate: &Array, value: &Array) -> Option<Result<Array>> {
-    large(&[gate, value]).filter(|_| fit_float32([gate, value]))?;
+    if large(&[gate, value]).is_none() || !fit_float32([gate, value]) {
+        return None;
+    }
     let kernel = |[gate, value]: [&Array; 2]| {
         let dims = shape::broadcast(gate.shape(), value.shape())?;
         blockwise!(&dims, DType::F32, |results: f32, gate: f32, value: f32| {
@@ -124,7 +129,9 @@ pub fn gated_silu(gate: &Array, value: &Array) -> Option<Result<Array>> {
 }
 
 pub fn leaky_relu(x: &Array, alpha: f32) -> Option<Result<Array>> {
-    large(&[x]).filter(|_| x.dtype() == DType::F32)?;
+    if large(&[x]).is_none() || x.dtype() != DType::F32 {
+        return None;
+    }
     Some(Array::in_memory_order([x], |[x]| {
         blockwise!(x.shape(), DType::F32, |results: f32, x: f32| {
             write(results, x.iter().map(|&x| select_unpredictable(x < 0.0, x * alpha, x)))
@@ -182,7 +189,10 @@ pub fn maximum(a: f32, b: f32) -> f32 {
 
 pub fn select(condition: &Array, a: &Array, b: &Array) -> Option<Result<Array>> {
     let dtype = common_float(a, b)?;
-    let dims = large(&[condition, a, b]).filter(|_| condition.dtype() == DType::Bool)?;
+    if condition.dtype() != DType::Bool {
+        return None;
+    }
+    let dims = large(&[condition, a, b])?;
     Some(promoted([a, b], dtype, |a, b| {
         blockwise!(&dims, DType::F32, |results: f32, condition: u8, a: f32, b: f32| {
             write(

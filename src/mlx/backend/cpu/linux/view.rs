@@ -84,7 +84,10 @@ impl<'a, T: Plain> View<'a, T> {
             let mut first = self.offset(start - column);
             for _ in row % height..height {
                 let len = (width - column).min(target.len());
-                let Some(run) = target.split_off_mut(..len).filter(|_| len > 0) else { return };
+                if len == 0 {
+                    return;
+                }
+                let Some(run) = target.split_off_mut(..len) else { return };
                 let at = first.wrapping_add_signed(column as isize * stride);
                 match stride {
                     0 => run.fill(self.elements[at]),
