@@ -72,6 +72,18 @@ def test_no_files_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_each_module_uses_only_those_below_it():
+    page = (SOURCE.parent / "docs/architecture.md").read_text()
+    rows = page.split("| Module | Job |")[1].split("\n\n")[0].splitlines()[2:]
+    order = [name for row in rows for name in re.findall(r"`(\w+)", row.split("|")[1])]
+
+    def height(module):
+        return -order.index(module[0] if module else "lib")
+
+    for module in FILES:
+        assert [used for used in dependencies(module) if height(used) > height(module)] == [], module
+
+
 def test_only_the_back_end_asks_which_device_it_is_on():
     choose_or_report = {("config",), ("provider",), ("mlx", "runtime", "thread")}
     question = re.compile(r"(?<!on_device\()\b(Device|Backend)::[A-Z]|library_backend\(|target_os")

@@ -13,9 +13,9 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The most elements that the host evaluator takes or makes; anything larger is MLX's work.
+    /// Up to this many elements, the host computes a result faster than a kernel is launched.
     pub const SMALL: usize = 256;
-    /// The exception: integers up to this many, such as an attention mask, are still quicker to go
+    /// Integers up to this many, such as an attention mask, are still quicker to go
     /// through on the host than it is to wait for the device's result.
     pub const WORTH_A_READ_BACK: usize = 1 << 18;
 
