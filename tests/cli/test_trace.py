@@ -127,6 +127,17 @@ def test_the_plan_has_each_root_with_its_views_and_sizes_past_a_read_back(device
     assert events(tmp_path / "t", "read back")
 
 
+def test_the_plan_is_the_same_the_first_time_that_a_process_uses_a_formula(device, tmp_path):
+    in_new_process(f"""
+        model = parse("g (float[N] x) => (float[N] y) {{ y = Gelu(x) }}")
+        for name in ("first", "second"):
+            path = Path({str(tmp_path)!r}, name)
+            mlx_session(model, {device!r}, trace=str(path)).run(None, {{"x": rand(99)}})
+    """)
+    first, second = (events(tmp_path / name, "memory plan")[0]["args"] for name in ("first", "second"))
+    assert first["step_bytes"] == second["step_bytes"]
+
+
 @pytest.mark.parametrize("name", ["missing/trace.json", "."])
 def test_a_path_that_cannot_be_written_fails_session_creation(name, tmp_path):
     with pytest.raises(Exception, match=f"cannot write the trace to .*{tmp_path.name}.*directory"):

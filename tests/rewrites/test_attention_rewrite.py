@@ -162,7 +162,12 @@ def repeated_heads(axis=2, wide=(2, 2, 3, 6, 4), merged=(2, 6, 6, 4)):
 
 def test_repeated_heads_are_shared(rewrites):
     model, feed = repeated_heads()
-    assert rewrites(model, feed, {**feed, "k": rand(1, 2, 6, 4)}, {**feed, "q": rand(5, 4)}, {**feed, "q": rand(4)})[1] == 1
+    assert rewrites(model, feed, {**feed, "k": rand(1, 2, 6, 4)}, {**feed, "q": rand(5, 4)})[1] == 1
+
+
+def test_a_query_may_be_a_vector(rewrites):
+    model, feed = repeated_heads(wide=(2, 2, 1, 6, 4), merged=(2, 2, 6, 4))
+    assert rewrites(model, {**feed, "q": rand(4)})[0] == "attention x1"
 
 
 @pytest.mark.parametrize("form", [{"axis": 1, "wide": (2, 3, 2, 6, 4)}, {"merged": (2, 3, 12, 4)}])

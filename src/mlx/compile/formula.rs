@@ -45,7 +45,10 @@ pub fn fused<const N: usize>(operands: [&Array; N], formula: Formula) -> Result<
         {
             return counters::as_one_kernel(step_by_step);
         }
-        let body = |placeholders: Vec<Array>| Ok(vec![counters::uncounted(|| formula(&placeholders))?]);
+        // The body runs only the first time, on placeholders, so it is neither work nor memory.
+        let body = |placeholders: Vec<Array>| {
+            Ok(vec![counters::unallocated(|| counters::uncounted(|| formula(&placeholders)))?])
+        };
         let mut results = compiled(formula)?.apply(operands, Scope::ANYWHERE, &body)?;
         results.pop().context("the formula gave no result")?.launched()
     })
