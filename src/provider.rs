@@ -34,7 +34,7 @@ pub struct Mlx {
     partitions: AtomicUsize,
 }
 
-pub struct Kernel {
+pub struct CompiledPartition {
     device: Device,
     loaded: Owned<Loaded>,
     /// One partition's runs queue, where interleaving them would only add up their memory.
@@ -66,7 +66,7 @@ impl Mlx {
 impl Provider for Mlx {
     const NAME: &'static CStr = c"MLXExecutionProvider";
 
-    type Kernel = Kernel;
+    type Partition = CompiledPartition;
 
     fn hardware() -> Result<Hardware> {
         let backend = mlx::backend()?;
@@ -138,7 +138,7 @@ impl Provider for Mlx {
         Ok(groups)
     }
 
-    fn compile(&self, partitions: Vec<Graph>) -> Result<Vec<Kernel>> {
+    fn compile(&self, partitions: Vec<Graph>) -> Result<Vec<CompiledPartition>> {
         mlx::on_owner(self.device, || {
             let mut weights = Weights::default();
             let load = |mut graph: Graph| {
@@ -164,7 +164,7 @@ impl Provider for Mlx {
                     seen: Default::default(),
                 };
                 let loaded = Owned::new(Loaded { program, observer, buffer_cache: Default::default() });
-                Ok(Kernel { device: self.device, loaded, running: Mutex::default() })
+                Ok(CompiledPartition { device: self.device, loaded, running: Mutex::default() })
             };
             let kernels =
                 events::tracing_to(self.trace.as_ref(), || partitions.into_iter().map(load).collect());
@@ -175,11 +175,11 @@ impl Provider for Mlx {
         })
     }
 
-    fn run(kernel: &Kernel, context: &Context) -> Result<()> {
+    fn run(partition: &CompiledPartition, context: &Context) -> Result<()> {
         mlx::ensure_usable()?;
-        let _running = kernel.running.lock();
-        mlx::on_owner(kernel.device, || {
-            let Loaded { program, observer, buffer_cache } = kernel.loaded.get();
+        let _running = partition.running.lock();
+        mlx::on_owner(partition.device, || {
+            let Loaded { program, observer, buffer_cache } = partition.loaded.get();
             observer.run(program, context, |log| buffer_cache.measure(|| run::run(program, context, log)))
         })
     }

@@ -21,7 +21,7 @@ pub(super) struct Ep<P> {
 #[repr(C)]
 struct Compiled<P: Provider> {
     table: OrtNodeComputeInfo,
-    kernel: P::Kernel,
+    partition: P::Partition,
 }
 
 impl<P: Provider> Ep<P> {
@@ -96,15 +96,15 @@ unsafe extern "C" fn compile<P: Provider>(
         let mut importer = Importer::default();
         let partitions =
             graphs.iter().zip(fused_nodes).map(|(&graph, &fused)| importer.partition(graph, fused));
-        let kernels = provider.compile(partitions.collect::<Result<_>>()?)?;
-        for (result, kernel) in results.iter_mut().zip(kernels) {
+        let compiled = provider.compile(partitions.collect::<Result<_>>()?)?;
+        for (result, partition) in results.iter_mut().zip(compiled) {
             let table = OrtNodeComputeInfo {
                 ort_version_supported: API_VERSION,
                 CreateState: create_state,
                 Compute: compute::<P>,
                 ReleaseState: release_state,
             };
-            *result = Box::into_raw(Box::new(Compiled::<P> { table, kernel })).cast();
+            *result = Box::into_raw(Box::new(Compiled::<P> { table, partition })).cast();
         }
         Ok(())
     })
@@ -143,6 +143,6 @@ unsafe extern "C" fn compute<P: Provider>(
     context: *mut OrtKernelContext,
 ) -> OrtStatusPtr {
     // SAFETY: the host hands back a box that `compile` made.
-    let kernel = unsafe { &(*info.cast::<Compiled<P>>()).kernel };
-    status(|| Ok(P::run(kernel, &Context(context))?))
+    let partition = unsafe { &(*info.cast::<Compiled<P>>()).partition };
+    status(|| Ok(P::run(partition, &Context(context))?))
 }

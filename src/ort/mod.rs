@@ -56,7 +56,7 @@ pub trait Provider: Sized + Sync {
     const NAME: &'static std::ffi::CStr;
 
     /// A compiled partition.
-    type Kernel: Send + Sync;
+    type Partition: Send + Sync;
 
     fn hardware() -> Result<Hardware>;
 
@@ -66,8 +66,8 @@ pub trait Provider: Sized + Sync {
     /// Groups of node indices, each to be fused.
     fn claim(&self, offer: &Offer) -> Result<Vec<Vec<usize>>>;
 
-    /// One kernel for each partition. Their constants can be read only during the call.
-    fn compile(&self, partitions: Vec<Graph>) -> Result<Vec<Self::Kernel>>;
+    /// Compiles each of the graphs. Their constants can be read only during the call.
+    fn compile(&self, graphs: Vec<Graph>) -> Result<Vec<Self::Partition>>;
 
-    fn run(kernel: &Self::Kernel, context: &Context) -> Result<()>;
+    fn run(partition: &Self::Partition, context: &Context) -> Result<()>;
 }

@@ -73,6 +73,8 @@ fn warm_up_gpu(backend: Backend) -> Result<String> {
     if backend == Backend::Cuda {
         cuda::check_driver()?;
     }
+    // The allocator opens the GPU and says why it cannot. Asking for a stream first would lose the cause.
+    call!(mlx_get_active_memory(&mut 0))?;
     stream::on_device(Device::Gpu, || {
         evaluate_something()?;
         if backend == Backend::Cuda && env::var_os(KERNEL_FOLDER_VARIABLE).is_none() {

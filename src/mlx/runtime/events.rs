@@ -16,9 +16,9 @@ pub fn tracing_to<R>(trace: Option<&Trace>, work: impl FnOnce() -> R) -> R {
     state::replacing(|state| &mut state.trace, trace.cloned(), work).0
 }
 
-/// A stretch of time, which ends when this is dropped.
+/// Records a span of time, which ends when this is dropped.
 #[must_use]
-pub struct Span(Option<OpenSpan>);
+pub struct Timer(Option<OpenSpan>);
 
 struct OpenSpan {
     trace: Trace,
@@ -27,15 +27,15 @@ struct OpenSpan {
     args: Value,
 }
 
-pub fn span(name: &'static str) -> Span {
+pub fn span(name: &'static str) -> Timer {
     span_with(name, || json!({}))
 }
 
-pub fn span_with(name: &'static str, args: impl FnOnce() -> Value) -> Span {
-    Span(current().map(|trace| OpenSpan { trace, name, start: Instant::now(), args: args() }))
+pub fn span_with(name: &'static str, args: impl FnOnce() -> Value) -> Timer {
+    Timer(current().map(|trace| OpenSpan { trace, name, start: Instant::now(), args: args() }))
 }
 
-impl Drop for Span {
+impl Drop for Timer {
     fn drop(&mut self) {
         if let Some(open) = self.0.take() {
             open.trace.span(open.name, open.start, open.args);

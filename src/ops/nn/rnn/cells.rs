@@ -1,6 +1,6 @@
 //! Recurrent layers, each as its one step.
 
-use super::unroll::{Layer, Run, by_direction, split};
+use super::unroll::{Layer, Operands, by_direction, split};
 use crate::mlx::{formula, fused};
 use crate::ops::nn::named_activation::Activation::{self, Sigmoid, Tanh};
 use crate::ops::prelude::*;
@@ -95,7 +95,7 @@ impl Lstm {
     fn unroll(
         &self,
         frame: &Frame,
-        run: &Run,
+        run: &Operands,
         projected: &Array,
         recur: impl Fn(i64, &Array) -> Result<Array>,
     ) -> Result<Vec<Array>> {

@@ -96,7 +96,7 @@ impl Layer {
     }
 
     /// Checks the operands' shapes, and gathers them for a run.
-    pub fn start<'a>(&'a self, frame: &Frame) -> Result<Run<'a>> {
+    pub fn start<'a>(&'a self, frame: &Frame) -> Result<Operands<'a>> {
         let time_first = |x: &Array| if self.batch_first { x.widen()?.move_axis(0, 1) } else { x.widen() };
         let x = time_first(&frame[self.x])?;
         let [w, r] = self.weights.map(|weights| &frame[weights]);
@@ -124,11 +124,11 @@ impl Layer {
             );
             lengths.within(0..=steps, "entry of sequence_lens")?.reshape(&[1, 1, batch, 1])
         });
-        Ok(Run { layer: self, x, biases, initial, lengths: lengths.transpose()? })
+        Ok(Operands { layer: self, x, biases, initial, lengths: lengths.transpose()? })
     }
 }
 
-pub struct Run<'a> {
+pub struct Operands<'a> {
     layer: &'a Layer,
     /// `[steps, batch, inputs]`.
     pub x: Array,
@@ -139,7 +139,7 @@ pub struct Run<'a> {
     pub lengths: Option<Array>,
 }
 
-impl Run<'_> {
+impl Operands<'_> {
     /// Every step's input as a row of one matrix.
     pub fn rows(&self) -> Result<Array> {
         let [steps, batch, inputs] = self.x.dims()?;
