@@ -10,10 +10,13 @@ use crate::mlx::runtime::work::Check;
 use crate::mlx::runtime::{eval, state};
 use crate::mlx::{Array, Reduction};
 
+/// The host looks through this many flags faster than a kernel that reduces them is launched.
+const MOST_FLAGS: usize = 4096;
+
 impl Check {
     /// Call it once `failed` has been evaluated.
     pub fn verdict(&self) -> Result<()> {
-        if self.failed.to_tensor()?.bytes() == [0] {
+        if self.failed.to_tensor()?.bytes().iter().all(|&flag| flag == 0) {
             return Ok(());
         }
         // The flag means nothing if the device failed, which it may not have said yet.
@@ -25,8 +28,8 @@ impl Check {
 impl Array {
     /// Fails the run with `message` if any element is true, without waiting for the device.
     pub fn fail_if_any(&self, message: impl Into<String>) -> Result<()> {
-        let failed = self.reduce_all(Reduction::Max)?.contiguous()?;
-        let check = Check { failed, message: message.into() };
+        let flags = if self.size() > MOST_FLAGS { &self.reduce_all(Reduction::Max)? } else { self };
+        let check = Check { failed: flags.contiguous()?, message: message.into() };
         state::with(|state| state.work.checks.push(check));
         Ok(())
     }

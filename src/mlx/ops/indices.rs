@@ -28,16 +28,19 @@ impl Indices {
     }
 
     /// Negative elements count from the bound, and those out of range become zero. Also returns which
-    /// elements were in range.
-    pub fn wrapped_or_zero(array: &Array, bound: i64) -> Result<(Self, Array)> {
+    /// elements were in range, unless the host can tell that all were.
+    pub fn wrapped_or_zero(array: &Array, bound: i64) -> Result<(Self, Option<Array>)> {
         let is_signed_index = matches!(array.dtype(), DType::I32 | DType::I64);
         ensure!(bound > 0 && is_signed_index, "{array} cannot index an axis of {bound}");
+        if array.is_known_to(|index| (0..bound.into()).contains(&index)) {
+            return Ok((Self { array: array.clone(), bound }, None));
+        }
         let count = Array::scalar(array.dtype(), bound)?;
         let is_valid = fused([array, &count], |x| x[0].less(&x[1])?.and(x[0].greater_equal(x[1].neg()?)?))?;
         let array = fused([array, &count, &is_valid], |x| {
             x[0].add(&x[1])?.keep_where(&x[0].less(0)?, &x[0])?.keep_where(&x[2], 0)
         })?;
-        Ok((Self { array, bound }, is_valid))
+        Ok((Self { array, bound }, Some(is_valid)))
     }
 
     /// The order that sorts `axis` of `keys`, in the unsigned type that the gathered products take.

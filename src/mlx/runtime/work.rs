@@ -22,7 +22,7 @@ pub struct Allocations {
 
 /// A failure that shows only once the graph is evaluated. The graph itself stays harmless.
 pub struct Check {
-    /// A boolean scalar.
+    /// Booleans, of which any that is true means failure.
     pub failed: Array,
     pub message: String,
 }

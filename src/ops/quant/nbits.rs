@@ -124,7 +124,8 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
 /// `x @ DequantizeLinear(codes, scales, zero_points) + bias`, for a constant matrix with blocks along
 /// `axis`, which the product sums over.
 fn block_matmul(node: &mut Binder) -> Bound {
-    let (axis, size): (i64, _) = (node.attr("axis")?, check_block_size(node.attr("block_size")?)?);
+    let axis: i64 = node.attr("axis")?;
+    let size = check_block_size(node.attr("block_size")?)?;
     let shape_of = |index| node.constant(index).map(|constant| constant.shape.to_vec());
     let mut dims = shape_of(1)
         .filter(|dims| dims.len() == 2 && !dims.contains(&0))
@@ -178,8 +179,8 @@ fn gather_block_quantized(node: &mut Binder) -> Bound {
     let block_axis = node.attr_or("quantize_axis", 1)?;
     let size = check_block_size(node.attr_or("block_size", 128)?)?;
     let bits = check_bits(node.attr_or("bits", 4)?)?;
-    let (dtype, integers): (_, Types) =
-        (node.dtype(0)?, |dtype| matches!(dtype, DType::U8 | DType::U4 | DType::I4));
+    let dtype = node.dtype(0)?;
+    let integers: Types = |dtype| matches!(dtype, DType::U8 | DType::U4 | DType::I4);
     let zero_points = node.optional_tensor(3, integers)?;
     // A 4-bit table stays packed if its rows fill their bytes and are gathered whole.
     let packed_dims = node.constant(0).map(|data| data.shape.clone()).filter(|dims| {
@@ -257,8 +258,12 @@ fn gather_block_quantized(node: &mut Binder) -> Bound {
             }
             None => Array::scalar(DType::U8, if dtype == DType::U8 { 1 << (bits - 1) } else { 0 })?,
         };
-        let is_valid = is_valid.reshape(&[&[-1], &vec![1; last - axis][..]].concat())?;
-        let scales = spread(take(scales, &block_picks)?.keep_where(&is_valid, 0)?)?;
+        let mut scales = take(scales, &block_picks)?;
+        if let Some(is_valid) = is_valid {
+            scales =
+                scales.keep_where(&is_valid.reshape(&[&[-1], &vec![1; last - axis][..]].concat())?, 0)?;
+        }
+        let scales = spread(scales)?;
         dequantize(&codes, &zero_points, &scales)?.reshape(&result)
     })
 }
