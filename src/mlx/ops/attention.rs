@@ -103,7 +103,28 @@ impl Array {
             Self::with_gpu_sums([self, keys, values], attend)
         } else {
             // On every device those scores would have the queries' type, and could overflow it.
-            Self::in_float32([self, keys, values], attend)
+            Self::in_float32([self, keys, values], |[q, k, v]| match mask {
+                _ if sinks.is_some() || k.shape()[1] != heads => attend([q, k, v]),
+                Mask::None => q.attend_by_products(k, v, scale, None),
+                Mask::Array(mask) if mask.dtype().is_float() => q.attend_by_products(k, v, scale, Some(mask)),
+                _ => attend([q, k, v]),
+            })
         }
+    }
+
+    /// Attention as MLX would spell it out, less the kernel in which it scales the queries.
+    fn attend_by_products(
+        &self,
+        keys: &Self,
+        values: &Self,
+        scale: f32,
+        mask: Option<&Self>,
+    ) -> Result<Self> {
+        counters::as_one_kernel(|| {
+            let weights =
+                || self.matmul_scaled(&keys.matrix_transpose()?, scale)?.affine(None, mask)?.softmax(-1);
+            // The caller has accounted for the scores.
+            counters::unallocated(weights)?.matmul(values)
+        })
     }
 }
