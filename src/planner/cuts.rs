@@ -5,12 +5,16 @@ use super::Plan;
 /// Each stretch of this many device steps gets one cut: enough work to be worth a submission.
 const STRETCH: usize = 48;
 
+/// The device idles until the first cut, so that one comes sooner.
+const FIRST_STRETCH: usize = 12;
+
 pub fn assign(live_roots: &[usize], plan: &mut Plan) {
     let device_steps: Vec<usize> =
         (0..plan.steps.len()).filter(|&index| !plan.steps[index].on_host).collect();
     let mut start = 0;
     while start + STRETCH < device_steps.len() {
-        let candidates = (start + STRETCH / 2..start + STRETCH).rev();
+        let stretch = if start == 0 { FIRST_STRETCH } else { STRETCH };
+        let candidates = (start + stretch / 2..start + stretch).rev();
         let Some(best) = candidates.min_by_key(|&at| live_roots[device_steps[at]]) else { break };
         plan.steps[device_steps[best]].cut = true;
         start = best + 1;

@@ -224,6 +224,7 @@ fn cuts_fall_where_fewest_roots_are_live() {
     let cuts: Vec<_> =
         Plan::new(&flow).steps.iter().enumerate().filter(|(_, step)| step.cut).map(|(at, _)| at).collect();
     assert!(cuts.len() >= 3 && cuts.iter().all(|at| at % 4 == 3), "{cuts:?}");
+    assert!(cuts[0] < 12, "the device idles until step {}", cuts[0]);
 }
 
 #[test]

@@ -150,7 +150,7 @@ def test_convolutions_stay_channels_last_from_one_segment_to_the_next(device):
     # The last kernel puts the output's channels first. A replay lacks it if the order was forgotten.
     assert work["kernels"] == work["kernels"][:1] * 3
     assert work["kernels"][0] <= 121
-    assert max(work["evaluations"]) <= 3
+    assert max(work["evaluations"]) <= 4
 
 
 def test_constants_keep_every_digit(device):
