@@ -180,7 +180,10 @@ impl Provider for Mlx {
         let _running = partition.running.lock();
         mlx::on_owner(partition.device, || {
             let Loaded { program, observer, buffer_cache } = partition.loaded.get();
-            observer.run(program, context, |log| buffer_cache.measure(|| run::run(program, context, log)))
+            let outcome = observer
+                .run(program, context, |log| buffer_cache.measure(|| run::run(program, context, log)));
+            mlx::take_warnings().iter().for_each(|warning| context.warn(warning));
+            outcome
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Weights, whose bytes stay where they are until someone asks for them.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
 use super::shape::{self, Shape};
@@ -31,7 +33,43 @@ impl From<Tensor> for Constant {
     }
 }
 
+/// Constants side by side, which are read only when the whole is.
+struct Joined {
+    parts: Vec<Arc<Constant>>,
+    /// How many runs of bytes each part has: the product of the dimensions before the axis.
+    runs: usize,
+}
+
+impl ByteSource for Joined {
+    fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        let total: usize = self.parts.iter().map(|part| part.size() * part.dtype.size()).sum();
+        ensure!(bytes.len() == total, "the constant's size does not match its shape");
+        if total == 0 {
+            return Ok(());
+        }
+        let mut start = 0;
+        for part in &self.parts {
+            let part = part.load()?;
+            let length = part.bytes().len() / self.runs;
+            for (run, row) in bytes.chunks_mut(total / self.runs).enumerate() {
+                row[start..][..length].copy_from_slice(&part.bytes()[run * length..][..length]);
+            }
+            start += length;
+        }
+        Ok(())
+    }
+}
+
 impl Constant {
+    /// Parts of one type of whole bytes, whose other dimensions agree, joined along `axis`.
+    pub fn joined(parts: Vec<Arc<Self>>, axis: usize) -> Self {
+        let dtype = parts[0].dtype;
+        let mut shape = parts[0].shape.clone();
+        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+        let runs = shape[..axis].iter().product::<i64>() as usize;
+        Self { dtype, shape, source: Box::new(Joined { parts, runs }) }
+    }
+
     pub fn size(&self) -> usize {
         shape::element_count(&self.shape).unwrap_or(usize::MAX)
     }

@@ -14,7 +14,8 @@ pub const OPERATORS: &[Operator] = &[
         if node.version() < 29 {
             return cosine_window(node, [25.0 / 46.0, 21.0 / 46.0, 0.0]);
         }
-        let (alpha, beta): (f32, f32) = (node.attr_or("alpha", 0.54)?, node.attr_or("beta", 0.46)?);
+        let alpha: f32 = node.attr_or("alpha", 0.54)?;
+        let beta: f32 = node.attr_or("beta", 0.46)?;
         cosine_window(node, [alpha.into(), beta.into(), 0.0])
     }),
     op("MelWeightMatrix", 17.., mel_weight_matrix).limits("At most 2^20 mel bins"),

@@ -6,11 +6,14 @@
 mod attention;
 mod block_matmul;
 mod gelu;
+mod int8_matmul;
 mod layer_norm;
 mod linear;
 mod matcher;
 mod rms_norm;
 mod rotary;
+mod round_trip;
+mod shared_input;
 mod silu;
 
 use std::sync::Arc;
@@ -37,6 +40,8 @@ const PATTERNS: &[(Option<&str>, Pattern)] = &[
     (Some("silu"), silu::swish),
     (None, silu::gated),
     (Some("quantized product"), block_matmul::dequantized_weights),
+    (Some("int8 product"), int8_matmul::scaled_integer_product),
+    (Some("quantization round trip"), round_trip::quantize_and_dequantize),
     (Some("linear"), linear::matmul_with_addend),
     (None, linear::scale),
 ];
@@ -64,6 +69,10 @@ pub fn apply(graph: &mut Graph, rules: &Rules) -> Vec<&'static str> {
         }
         graph.prune();
     }
+    round_trip::drop_repeats(graph);
     attention::keep_masks_finite(graph);
+    if rules.device.pays_for_each_dispatch() {
+        shared_input::merge_products(graph, rules);
+    }
     applied
 }

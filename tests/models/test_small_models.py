@@ -46,8 +46,8 @@ def test_minilm_takes_the_fused_path(minilm, capfd):
     assert "rewrites: [attention x6, gelu x6, layer norm x13, linear x36]" in capfd.readouterr().err
     with counting() as work:
         session.run(None, tokens(2, 16))
-    # A layer: six matmuls, attention, a reshape, GELU, two sums and two norms.
-    assert work["kernels"] <= 6 * 13 + 10
+    # A layer: four matmuls, attention, a reshape, GELU, two sums and two norms.
+    assert work["kernels"] <= 6 * 11 + 10
     assert work["read_backs"] == 0
 
 

@@ -154,17 +154,18 @@ def decoder(layers):
 @pytest.mark.parametrize(
     ("family", "layers", "kernels", "evaluations", "traces"),
     [
-        # A layer: six matmuls, two norms, two sums, attention, merging its heads, and GELU.
-        (encoder, 1, 13 + 6, 1, 2),
-        (encoder, 4, 4 * 13 + 6, 2, 3),
-        (speech, 1, 13 + 8, 1, 1),
-        (speech, 4, 4 * 13 + 8, 2, 2),
+        # A layer: five matmuls, two norms, two sums, attention, merging its heads, and GELU. Keys and values
+        # share a matmul, and the scaled queries have their own.
+        (encoder, 1, 12 + 6, 1, 2),
+        (encoder, 4, 4 * 12 + 6, 3, 4),
+        (speech, 1, 12 + 8, 1, 1),
+        (speech, 4, 4 * 12 + 8, 3, 3),
         # A block: two convolutions with their biases, two activations and a sum.
         (convolution_network, 1, 7 + 5, 1, 1),
-        (convolution_network, 12, 12 * 7 + 5, 2, 2),
-        # A layer: seven matmuls, two norms, two rotations, two joins, attention and the gate.
-        (decoder, 1, 15 + 3, 1, 0),
-        (decoder, 4, 4 * 15 + 3, 4, 0),
+        (convolution_network, 12, 12 * 7 + 5, 3, 3),
+        # A layer: four matmuls, two norms, two rotations, two joins, attention and the gate.
+        (decoder, 1, 12 + 3, 1, 0),
+        (decoder, 4, 4 * 12 + 3, 5, 0),
     ],
 )
 def test_the_work_of_each_run(family, layers, kernels, evaluations, traces):

@@ -80,13 +80,14 @@ def cost_of_a_step(layers, form, capacity, offset, tokens=300):
     with counting() as moved:
         logits = decoding.step([[5]])
     moved["cache_bytes"] = moved["copied_bytes"] - logits.nbytes - decoding.mask.nbytes - 8
-    wrapped = decoding.caches.values() if capacity and offset % 16 == 0 else ()
+    is_copied = moved["cache_bytes"] > tokens * ROW_BYTES
+    wrapped = () if is_copied else decoding.caches.values()
     peak = ort_mlx.memory_stats()["peak_bytes"] - resting - counted_when_borrowed(*wrapped)
     return moved | {"peak_bytes": peak}
 
 
 @pytest.mark.parametrize("cache", [SHARED["in place"], SHARED["wrapped"], (0, 0)], ids=str)
-@pytest.mark.parametrize(("form", "kernels"), [("packed", 14), ("separate", 17)])
+@pytest.mark.parametrize(("form", "kernels"), [("packed", 13), ("separate", 14)])
 def test_a_step_launches_few_kernels_and_reads_nothing_back(form, kernels, cache):
     one, three = (cost_of_a_step(layers, form, *cache) for layers in (1, 3))
     assert three["kernels"] - one["kernels"] <= 2 * kernels
@@ -100,9 +101,22 @@ def test_a_step_launches_few_kernels_and_reads_nothing_back(form, kernels, cache
 def test_a_step_never_pays_for_the_capacity(form, cache, rows):
     capacity, offset = SHARED[cache]
     small, large = (cost_of_a_step(2, form, capacity + more, offset) for more in (0, 1 << 16))
-    assert small["cache_bytes"] == large["cache_bytes"] == 4 * rows * ROW_BYTES
+    assert small["cache_bytes"] == 4 * rows * ROW_BYTES
+    # GroupQueryAttention says how few rows it uses, so those are copied and Metal wraps nothing.
+    assert large["cache_bytes"] == 4 * (302 if form == "packed" else rows) * ROW_BYTES
     assert (small["evaluations"], small["read_backs"]) == (large["evaluations"], 0)
     assert large["peak_bytes"] < 4096 * ROW_BYTES
+
+
+def test_a_cache_that_fills_up_and_is_rewound_keeps_its_rows(device):
+    """On Metal it goes from being copied to being wrapped, and back."""
+    decodings = pair(device, "packed", 64, 64)
+    for length in (3, 1, 12, 1, 1, 30, 1):
+        step_both(decodings, prompt(1, length))
+    for decoding in decodings:
+        decoding.rewind(4)
+    for _ in range(3):
+        step_both(decodings, prompt(1, 1))
 
 
 def test_a_deep_model_updates_in_place_while_the_device_is_behind(device):

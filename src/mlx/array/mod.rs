@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use self::raw::{ABSENT, from_raw_dtype, narrow};
 use crate::ir::{DType, Number, Shape, Tensor, shape};
 use crate::mlx::backend::{quirks, stream};
-use crate::mlx::io::kv_cache::KvCache;
+use crate::mlx::io::kv_cache::{CacheUsage, KvCache};
 use crate::mlx::runtime::counters;
 use crate::mlx::runtime::state::{self, Scope};
 use crate::sys::mlx::*;
@@ -81,6 +81,8 @@ pub(in crate::mlx) struct Lineage {
     pub transpose_of: Option<(Array, Shape)>,
     /// How updates reach the caller's buffer, if this is a key-value cache that lives there.
     pub kv_cache: Option<KvCache>,
+    /// Where a reader of this key-value cache says how much of it is in use.
+    pub cache_usage: Option<CacheUsage>,
     /// The elements fill a buffer in row-major order. An elementwise result may not: it can take over
     /// its operand's strides, and its place within a buffer.
     pub fills_buffer: bool,

@@ -36,6 +36,11 @@ impl Device {
         self != Self::Cpu
     }
 
+    /// Whether one large kernel costs less than several small ones. On the CPU the two cost the same.
+    pub fn pays_for_each_dispatch(self) -> bool {
+        self != Self::Cpu
+    }
+
     /// Whether Metal can record its work for Xcode.
     pub fn can_be_captured(self) -> bool {
         self == Self::Gpu && library_backend() == Backend::Metal

@@ -5,6 +5,7 @@ pub(super) mod cpu;
 pub(super) mod cuda;
 pub(super) mod device;
 pub(super) mod imitation;
+pub(super) mod metal;
 pub(super) mod quirks;
 pub(super) mod startup;
 pub(super) mod stream;

@@ -153,6 +153,9 @@ quirks! {
     FFT_LENGTH_LIMIT: METAL;
     /// Metal wraps the caller's memory only in whole pages, and its kernels load vectors.
     WRAPS_WHOLE_PAGES: METAL | METAL_BUFFERS;
+    /// Metal wires every page that it wraps, so a key-value cache would cost its whole capacity in each
+    /// step. One that is mostly unused has its rows in use copied instead.
+    WIRES_WRAPPED_PAGES: METAL;
     /// The GPU has memory of its own. What the host fills is managed memory, which moves by page faults,
     /// and under WSL2 never does (`cuda/allocator.cpp`).
     SEPARATE_MEMORY: CUDA;

@@ -4,6 +4,8 @@
 //! the part that they need with [`Array::slice_axis`], and the host stores the rows after the run. Neither
 //! way touches the rest of the buffer.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::{ptr, slice};
 
 use anyhow::Result;
@@ -11,12 +13,21 @@ use itertools::{Itertools, izip};
 
 use crate::ir::shape::Span;
 use crate::ir::{DType, Shape};
+use crate::mlx::backend::quirks;
 use crate::mlx::runtime::counters;
 use crate::mlx::{Array, CallerMemory, Memory};
 
 /// MLX overwrites an array only if its buffer is at most this much larger. The whole pages that
 /// Metal wraps can exceed that.
 const MOST_DONATED_SLACK: usize = 16 << 10;
+
+/// A cache is mostly unused if it has this many times the rows that are in use.
+const MOSTLY_UNUSED: i64 = 4;
+
+/// Whether one of a partition's caches was mostly unused in its last run. The next run goes by that, since
+/// it must choose between wrapping and copying before any step says how many rows it reads.
+#[derive(Clone, Default)]
+pub struct CacheUsage(Rc<Cell<bool>>);
 
 /// New elements, and the index of the first of them in the cache.
 #[derive(Clone)]
@@ -84,21 +95,39 @@ impl Patch {
 
 impl<'a> CallerMemory<'a> {
     /// Like [`Self::borrow`], for an input that the run updates.
-    pub fn kv_cache(&self, dtype: DType, dims: &[i64], memory: Memory<'a>) -> Result<Array> {
+    pub fn kv_cache(
+        &self,
+        dtype: DType,
+        dims: &[i64],
+        memory: Memory<'a>,
+        usage: &CacheUsage,
+    ) -> Result<Array> {
         if dtype.bits() < 8 || dims.is_empty() || memory.is_empty() {
             return self.copy(dtype, dims, memory);
         }
         let address = memory.as_ptr().cast();
-        let (array, cache) = match self.wrap(dtype, dims, memory)? {
+        let is_cheaper_to_copy = usage.0.take() && quirks::WIRES_WRAPPED_PAGES.is_present();
+        let wrapped = if is_cheaper_to_copy { None } else { self.wrap(dtype, dims, memory)? };
+        let (array, cache) = match wrapped {
             Some((array, span)) if span <= memory.len() + MOST_DONATED_SLACK => (array, KvCache::Writable),
             Some((array, _)) => (array, KvCache::ReadOnly(address)),
             None => (self.copy_on_demand(dtype, dims, memory)?, KvCache::Remote(address)),
         };
-        Ok(array.with_lineage(|lineage| lineage.kv_cache = Some(cache)))
+        Ok(array.with_lineage(|lineage| {
+            lineage.kv_cache = Some(cache);
+            lineage.cache_usage = Some(usage.clone());
+        }))
     }
 }
 
 impl Array {
+    /// Notes that this run reads only `rows` of a cache's `capacity`.
+    pub fn note_rows_in_use(&self, rows: i64, capacity: i64) {
+        if let Some(usage) = &self.lineage().cache_usage {
+            usage.0.set(rows.saturating_mul(MOSTLY_UNUSED) <= capacity);
+        }
+    }
+
     fn with_each(&self, patches: &[Patch]) -> Result<Self> {
         let mut written = patches.iter().filter(|patch| patch.rows.size() > 0);
         written.try_fold(self.clone(), |cache, patch| cache.with_slice(&patch.spans(), &patch.rows))

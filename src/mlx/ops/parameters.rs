@@ -1,4 +1,4 @@
-//! What operations take besides arrays. The CPU's own kernels take the same.
+//! What operations take besides arrays. Our own kernels take the same.
 
 use anyhow::{Result, ensure};
 
@@ -109,4 +109,58 @@ pub enum Binary {
     Equal,
     Less,
     Greater,
+}
+
+/// What a recurrent layer steps through.
+pub struct Sequences {
+    /// What each input adds to the gates, as `[directions, steps, batch, gates * hidden]`.
+    pub(in crate::mlx) projected: Array,
+    /// Each state as `[directions, batch, hidden]`, the hidden one first.
+    pub(in crate::mlx) initial: Vec<Array>,
+    /// `[1, 1, batch, 1]`, checked to be from zero to the number of steps.
+    pub(in crate::mlx) lengths: Option<Array>,
+    /// For each direction, whether it runs backward.
+    pub(in crate::mlx) backward: &'static [bool],
+}
+
+impl Sequences {
+    pub fn new(
+        projected: Array,
+        initial: Vec<Array>,
+        lengths: Option<&Array>,
+        backward: &'static [bool],
+    ) -> Result<Self> {
+        let [directions, steps, batch, _] = projected.dims()?;
+        let fits = |state: &Array| state.rank() == 3 && state.shape()[..2] == [directions, batch];
+        ensure!(
+            !initial.is_empty() && initial.iter().all(fits) && backward.len() as i64 == directions,
+            "the initial states do not fit {projected}"
+        );
+        let lengths = match lengths {
+            Some(lengths) => {
+                Some(lengths.within(0..=steps, "entry of sequence_lens")?.reshape(&[1, 1, batch, 1])?)
+            }
+            None => None,
+        };
+        Ok(Self { projected, initial, lengths, backward })
+    }
+}
+
+/// ONNX's cells, with their default activations and their order of gates.
+#[derive(Clone)]
+pub enum Cell {
+    Rnn,
+    Gru,
+    /// The reset applies after the product and its `bias`, which is `[directions, 1, gates * hidden]`.
+    GruResetLast {
+        bias: Array,
+    },
+    Lstm,
+}
+
+pub struct RecurrentLayer {
+    pub sequences: Sequences,
+    pub cell: Cell,
+    /// They multiply the hidden state, and are `[directions, hidden, gates * hidden]`.
+    pub weights: Array,
 }

@@ -30,6 +30,8 @@ pub struct RunState {
     pub is_compiling: bool,
     /// Whether the device has been given work since it last confirmed that nothing had failed.
     pub is_unconfirmed: bool,
+    /// What the session's logger has yet to hear.
+    pub warnings: Vec<String>,
     /// The time spent waiting for the device or for other jobs.
     pub waited: Duration,
     pub turn_began: Option<Instant>,
@@ -77,4 +79,8 @@ pub fn replacing<T, R>(field: fn(&mut RunState) -> &mut T, value: T, work: impl 
 /// Runs `build`, and returns what it left to be done. An enclosing call sees none of that.
 pub fn recording<R>(build: impl FnOnce() -> R) -> (R, Work) {
     replacing(|state| &mut state.work, Work::default(), build)
+}
+
+pub fn take_warnings() -> Vec<String> {
+    with(|state| mem::take(&mut state.warnings))
 }

@@ -20,7 +20,8 @@ fn normalize(node: &mut Binder) -> Bound {
     let x = node.tensor(0, FLOAT)?;
     let gain = node.optional_tensor(1, FLOAT)?;
     let bias = node.optional_tensor(2, FLOAT)?;
-    let (axes, epsilon): (Vec<i64>, _) = (node.attr("axes")?, node.attr("epsilon")?);
+    let axes: Vec<i64> = node.attr("axes")?;
+    let epsilon = node.attr("epsilon")?;
     let centered = node.attr("centered")?;
     node.computes(move |frame| {
         let x = &frame[x];
@@ -57,7 +58,15 @@ fn linear(node: &mut Binder) -> Bound {
 fn gated_silu(node: &mut Binder) -> Bound {
     let gate = node.tensor(0, FLOAT)?;
     let value = node.tensor(1, FLOAT)?;
-    node.computes(move |frame| frame[gate].gated_silu(&frame[value]))
+    node.computes(move |frame| {
+        let y = frame[gate].gated_silu(&frame[value])?;
+        if y.rank() < 3 || y.size() as i64 != y.dim(-1)? {
+            return Ok(y);
+        }
+        // One row keeps the strides of the wider row that its gate was cut from. Metal's quantized product
+        // would copy it for that, and reshaping resets them.
+        y.reshape(&[-1])?.reshape(y.shape())
+    })
 }
 
 /// `x * cosines + concat(-upper, lower) * sines`.

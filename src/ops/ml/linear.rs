@@ -101,8 +101,8 @@ fn linear_regressor(node: &mut Binder) -> Bound {
 }
 
 fn linear_classifier(node: &mut Binder) -> Bound {
-    let (intercepts, labels): (Vec<f32>, Vec<i64>) =
-        (node.attr("intercepts")?, node.attr("classlabels_ints")?);
+    let intercepts: Vec<f32> = node.attr("intercepts")?;
+    let labels: Vec<i64> = node.attr("classlabels_ints")?;
     let columns = intercepts.len();
     let transform = Transform::new(node)?;
     ensure!(labels.len() == columns.max(2), "it has {} labels for {columns} scores", labels.len());

@@ -129,9 +129,12 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
     let x = node.tensor(0, INDEX)?;
     let (counts, weighs) =
         node.choice("mode", &[("TF", (true, false)), ("IDF", (false, true)), ("TFIDF", (true, true))])?;
-    let (shortest, longest): (i64, i64) = (node.attr("min_gram_length")?, node.attr("max_gram_length")?);
-    let (starts, columns): (Vec<i64>, Vec<i64>) = (node.attr("ngram_counts")?, node.attr("ngram_indexes")?);
-    let (skips, pool): (i64, Vec<i64>) = (node.attr("max_skip_count")?, node.attr("pool_int64s")?);
+    let shortest: i64 = node.attr("min_gram_length")?;
+    let longest: i64 = node.attr("max_gram_length")?;
+    let starts: Vec<i64> = node.attr("ngram_counts")?;
+    let columns: Vec<i64> = node.attr("ngram_indexes")?;
+    let skips: i64 = node.attr("max_skip_count")?;
+    let pool: Vec<i64> = node.attr("pool_int64s")?;
     let valid = 0 < shortest && shortest <= longest && longest <= starts.len() as i64 && skips >= 0;
     ensure!(valid, "the n-gram lengths or max_skip_count are out of range");
     ensure!(columns.iter().all(|&at| (0..i32::MAX.into()).contains(&at)), "ngram_indexes is out of range");

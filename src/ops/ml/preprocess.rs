@@ -28,7 +28,8 @@ fn by_feature(x: &Array, parameters: &Array, f: impl Fn(&Array) -> Result<Array>
 }
 
 fn scaler(node: &mut Binder) -> Bound {
-    let (offset, scale): (Vec<f32>, Vec<f32>) = (node.attr("offset")?, node.attr("scale")?);
+    let offset: Vec<f32> = node.attr("offset")?;
+    let scale: Vec<f32> = node.attr("scale")?;
     ensure!(!scale.is_empty() && offset.len() == scale.len(), "offset and scale must have one length");
     let x = node.tensor(0, NUMERIC)?;
     let offset = node.literal(Tensor::vector(DType::F32, offset))?;

@@ -95,8 +95,8 @@ fn table(node: &mut Binder, name: &str, dims: [i64; 2]) -> Result<Operand<Array>
 }
 
 fn svm_classifier(node: &mut Binder) -> Bound {
-    let (labels, sizes): (Vec<i64>, Vec<i64>) =
-        (node.attr("classlabels_ints")?, node.attr_or("vectors_per_class", vec![])?);
+    let labels: Vec<i64> = node.attr("classlabels_ints")?;
+    let sizes: Vec<i64> = node.attr_or("vectors_per_class", vec![])?;
     let classes = labels.len() as i64;
     let transform = Transform::new(node)?;
     ensure!(classes >= 2, "it has fewer than two classes");

@@ -129,7 +129,8 @@ fn batch_normalization(node: &mut Binder) -> Bound {
 }
 
 fn batch_training(node: &mut Binder, x: Operand<Array>) -> Bound {
-    let (norm, momentum): (_, f32) = (Norm::new(node)?, node.attr_or("momentum", 0.9)?);
+    let norm = Norm::new(node)?;
+    let momentum: f32 = node.attr_or("momentum", 0.9)?;
     let running = [node.tensor(3, FLOAT)?, node.tensor(4, FLOAT)?];
     node.output_count();
     node.computes(move |frame| {
@@ -181,8 +182,10 @@ fn group_norm(node: &mut Binder) -> Bound {
 }
 
 fn local_response(node: &mut Binder) -> Bound {
-    let (x, size): (_, i64) = (node.tensor(0, FLOAT)?, node.attr("size")?);
-    let (alpha, beta): (f32, f32) = (node.attr_or("alpha", 1e-4)?, node.attr_or("beta", 0.75)?);
+    let x = node.tensor(0, FLOAT)?;
+    let size: i64 = node.attr("size")?;
+    let alpha: f32 = node.attr_or("alpha", 1e-4)?;
+    let beta: f32 = node.attr_or("beta", 0.75)?;
     let bias: f32 = node.attr_or("bias", 1.0)?;
     ensure!(size > 0, "size = {size} is not positive");
     node.computes(move |frame| {

@@ -1,7 +1,8 @@
 //! Matrix products and convolutions of 8-bit integers.
 
-use super::qdq::{quantize_dynamically, requantize};
+use super::block_weights::{BlockWeights, Blocks};
 use crate::mlx::{Offset, fused};
+use crate::ops::common::REWRITTEN;
 use crate::ops::nn::window::{Geometry, channels_first, channels_last};
 use crate::ops::prelude::*;
 
@@ -12,6 +13,7 @@ pub const OPERATORS: &[Operator] = &[
     op("QLinearConv", 10.., qlinear_conv),
     op("DynamicQuantizeMatMul", 1.., dynamic_quantize_matmul).domain("com.microsoft"),
     op("MatMulIntegerToFloat", 1.., matmul_integer_to_float).domain("com.microsoft"),
+    op("Int8MatMul", 1.., int8_matmul).domain(REWRITTEN),
 ];
 
 const BYTE: Types = |dtype| matches!(dtype, DType::U8 | DType::I8);
@@ -69,7 +71,7 @@ fn requantizer(node: &mut Binder) -> Result<impl Fn(&Frame, &Array) -> Result<Ar
         ensure!(y.size() == 1 && zero.size() == 1, "the result has more than one scale or zero point");
         let scales = [&fitted(&per_row(&frame[a])?, sums)?, &fitted(&frame[b], sums)?, &fitted(y, sums)?];
         let factor = fused(scales, |x| x[0].mul(&x[1])?.div(&x[2]))?;
-        requantize(sums, &factor, Some(&zero.reshape(&[])?), to)
+        sums.requantize(&factor, Some(&zero.reshape(&[])?), to)
     })
 }
 
@@ -135,7 +137,7 @@ fn dynamic_quantize_matmul(node: &mut Binder) -> Bound {
     let b_scale = node.tensor(2, FLOAT)?;
     let bias = node.optional_tensor(4, FLOAT)?;
     node.computes(move |frame| {
-        let [values, a_scale, zero] = quantize_dynamically(&frame[a])?;
+        let [values, a_scale, zero] = frame[a].quantize_dynamically()?;
         let sums = Offset::new(&values, Some(&zero))?.matmul(&b.columns(frame)?)?;
         to_float(&sums, [&a_scale, &frame[b_scale]], frame.get(bias))
     })
@@ -150,5 +152,57 @@ fn matmul_integer_to_float(node: &mut Binder) -> Bound {
     node.computes(move |frame| {
         let sums = a.rows(frame)?.matmul(&b.columns(frame)?)?;
         to_float(&sums, [&frame[a_scale], &frame[b_scale]], frame.get(bias))
+    })
+}
+
+/// Binds a constant matrix of 8-bit weights, with a scale and a zero point for all or for each column, in
+/// the form that MLX multiplies without expanding it. Also returns its dimensions.
+fn unexpanded(node: &mut Binder, [values, scale, zero]: [usize; 3]) -> Result<(BlockWeights, [i64; 2])> {
+    let dims_of = |index| node.constant(index).map(|constant| constant.shape.to_vec());
+    let Some(&[depth @ (1..), width @ (1..)]) = dims_of(values).as_deref() else {
+        bail!("the weights are not a constant matrix")
+    };
+    let fits =
+        |index| matches!(dims_of(index).as_deref(), Some([] | [1])) || dims_of(index) == Some(vec![width]);
+    ensure!(fits(scale) && fits(zero), "the scale or the zero point is not a constant for each column");
+    ensure!(node.dtype(values)? == node.dtype(zero)?, "the zero point has another type than the weights");
+    let size = [128, 64].into_iter().find(|size| depth % size == 0).unwrap_or(32);
+    let blocks = (depth + size - 1) / size;
+    // MLX's codes are unsigned, so signed ones and their zero points move up by half of the range.
+    let unsigned =
+        |x: &Array| if x.dtype() == DType::I8 { x.bitcast(DType::U8)?.add(128) } else { Ok(x.clone()) };
+    let mut by_block = |index, types| {
+        let given = node.tensor(index, types)?;
+        anyhow::Ok(node.prepared(given, format!("unsigned, as {width} by {blocks}"), move |x| {
+            unsigned(&x.reshape(&[-1, 1])?)?.broadcast_to(&[width, blocks])
+        }))
+    };
+    let scales = [by_block(scale, FLOAT)?, by_block(scale, FLOAT)?];
+    let zero_points = Some(by_block(zero, BYTE)?);
+    let codes = node.tensor(values, BYTE)?;
+    let codes = node.prepared(codes, "unsigned rows", move |x| unsigned(x)?.matrix_transpose());
+    Ok((BlockWeights::bind(node, Blocks { codes, scales, zero_points, bits: 8, size }), [depth, width]))
+}
+
+/// A product of dynamically quantized codes and constant weights, with both scales applied.
+fn int8_matmul(node: &mut Binder) -> Bound {
+    ensure!(node.output_dtype(0)? == DType::F32, "the product is not float32");
+    let codes = node.tensor(0, BYTE)?;
+    let scale = node.tensor(2, FLOAT)?;
+    let zero = node.tensor(3, BYTE)?;
+    let (weights, [depth, width]) = unexpanded(node, [1, 4, 5])?;
+    node.computes(move |frame| {
+        let codes = &frame[codes];
+        ensure!(
+            codes.rank() > 0 && codes.dim(-1)? == depth,
+            "cannot multiply {codes} by {depth} rows of weights"
+        );
+        let dims = codes.shape_with(codes.rank() - 1, width);
+        if codes.size() == 0 {
+            return Array::full(&dims, DType::F32, 0);
+        }
+        let x =
+            fused([codes, &frame[zero], &frame[scale]], |x| x[0].cast(DType::F32)?.sub(&x[1])?.mul(&x[2]))?;
+        weights.apply(frame, &x.reshape(&[-1, depth])?, |weights, x| weights.apply(x))?.reshape(&dims)
     })
 }

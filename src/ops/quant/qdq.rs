@@ -1,7 +1,9 @@
 //! Conversions between floats and quantized values.
 
 use crate::ir::minifloat::Rounding;
-use crate::mlx::fused;
+use crate::mlx::{formula, fused};
+use crate::ops::common::REWRITTEN;
+use crate::ops::nn::window::{channels_first, channels_last};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -11,10 +13,11 @@ pub const OPERATORS: &[Operator] = &[
     op("DequantizeLinear", 10.., dequantize_linear).limits("No float6"),
     op("DequantizeLinear", 1.., dequantize_linear).domain("com.microsoft"),
     op("DynamicQuantizeLinear", 11.., dynamic_quantize_linear),
+    op("RoundTrip", 1.., round_trip).domain(REWRITTEN),
 ];
 
 /// Which elements share a scale and a zero point.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Granularity {
     axis: i64,
     block: i64,
@@ -67,43 +70,6 @@ impl Granularity {
     }
 }
 
-/// `formula` of `x` and a parameter is rounded to even, moved by `zero`, and saturated to `to`.
-macro_rules! rounded {
-    ($x:ident.$method:ident($parameter:expr), $zero:expr, $to:expr) => {{
-        let (least, most) = $to.extremes();
-        let zero = $zero.cloned().map_or_else(|| Array::scalar($to, 0), Ok)?;
-        fused([$x, $parameter, &zero, &Array::scalar($to, least)?, &Array::scalar($to, most)?], |x| {
-            let moved = x[0].cast(DType::F32)?.$method(x[1].cast(DType::F32)?)?.round()?.add(&x[2])?;
-            // NaN becomes the least value, as on the CPU provider.
-            moved.keep_where(&moved.greater(&x[3])?, &x[3])?.minimum(&x[4])?.cast(x[3].dtype())
-        })
-    }};
-}
-
-fn quantize(x: &Array, scale: &Array, zero: Option<&Array>, to: DType) -> Result<Array> {
-    rounded!(x.div(scale), zero, to)
-}
-
-/// Takes int32 sums to the scale of a quantized result.
-pub fn requantize(sums: &Array, factor: &Array, zero: Option<&Array>, to: DType) -> Result<Array> {
-    rounded!(sums.mul(factor), zero, to)
-}
-
-/// uint8 values, their scale and their zero point, for a range that holds `x` and zero.
-pub fn quantize_dynamically(x: &Array) -> Result<[Array; 3]> {
-    let least = x.reduce_all(Reduction::Min)?;
-    let most = x.reduce_all(Reduction::Max)?;
-    let scale = fused([&least, &most], |x| {
-        let range = x[1].maximum(0)?.sub(x[0].minimum(0)?)?;
-        range.div(255)?.keep_where(&range.not_equal(0)?, 1)
-    })?;
-    let zero = fused([&least, &scale], |x| {
-        let zero = x[0].div(&x[1])?.neg()?;
-        zero.keep_where(&zero.greater(0)?, 0)?.minimum(255)?.round()?.cast(DType::U8)
-    })?;
-    Ok([quantize(x, &scale, Some(&zero), DType::U8)?, scale, zero])
-}
-
 /// An input as the values that it stands for: narrow floats become float32.
 fn decoded(node: &mut Binder, index: usize) -> Result<Operand<Array>> {
     let operand = node.tensor(index, ANY)?;
@@ -128,23 +94,44 @@ fn quantize_linear(node: &mut Binder) -> Bound {
             if to.is_minifloat() {
                 x.cast(DType::F32)?.div(scale)?.affine(None, zero)?.encode(to, rounding)
             } else {
-                quantize(x, scale, zero, to)
+                x.quantize(scale, zero, to)
             }
         })
     })
+}
+
+/// Whether the zero points are constant integers that fit the scale and are all zero.
+fn is_symmetric(node: &Binder) -> Result<bool> {
+    let (Some(scale), Some(zero)) = (node.constant(1), node.constant(2)) else { return Ok(false) };
+    Ok(zero.dtype.is_int() && zero.shape == scale.shape && zero.load()?.bytes().iter().all(|&byte| byte == 0))
 }
 
 fn dequantize_linear(node: &mut Binder) -> Bound {
     let x = node.tensor(0, ANY)?;
     let from = node.dtype(0)?;
     let scale = decoded(node, 1)?;
-    let zero = node.optional(2, decoded)?;
+    node.ignore_input(2);
+    let zero = if is_symmetric(node)? { None } else { node.optional(2, decoded)? };
     let granularity = Granularity::new(node)?;
     let to = node.output_dtype(0)?;
     node.ignore_attr("output_dtype");
+    let is_constant = (0..3).all(|index| !node.has(index) || node.constant(index).is_some());
+    if is_constant && from == DType::I32 {
+        // A bias is no larger as floats, so it is converted once.
+        let operands = [x, scale].into_iter().chain(zero).collect_vec();
+        let bias = node.prepared_from(&operands, format!("as {to} by {granularity:?}"), move |given| {
+            granularity
+                .apply([&given[0], &given[1]], given.get(2), |x, scale, zero| dequantize(x, scale, zero, to))
+        });
+        return node.computes(move |frame| Ok(frame[bias].clone()));
+    }
+    // A convolution's weights are stored in the order that it needs, which spares a copy in each run.
+    let is_window = node.constant(0).is_some_and(|weights| weights.shape.len() > 2) && granularity.block == 0;
+    let x = if is_window { node.prepared(x, "channels last", channels_last) } else { x };
     node.computes(move |frame| {
+        let x = if is_window { channels_first(&frame[x])? } else { frame[x].clone() };
         // Weights are decoded in each run, so that they stay small.
-        let x = if from.is_minifloat() { frame[x].decode(from, DType::F32)? } else { frame[x].clone() };
+        let x = if from.is_minifloat() { x.decode(from, DType::F32)? } else { x };
         granularity
             .apply([&x, &frame[scale]], frame.get(zero), |x, scale, zero| dequantize(x, scale, zero, to))
     })
@@ -166,5 +153,23 @@ fn dequantize(x: &Array, scale: &Array, zero: Option<&Array>, to: DType) -> Resu
 fn dynamic_quantize_linear(node: &mut Binder) -> Bound {
     let x = node.tensor(0, FLOAT)?;
     node.output_count();
-    node.computes(move |frame| Ok(quantize_dynamically(&frame[x])?.to_vec()))
+    node.computes(move |frame| Ok(frame[x].quantize_dynamically()?.to_vec()))
+}
+
+/// Quantizes and dequantizes. `least` and `most` count steps from the first zero point.
+fn round_trip(node: &mut Binder) -> Bound {
+    let x = node.tensor(0, FLOAT)?;
+    let step: f32 = node.attr("step")?;
+    let least: f32 = node.attr("least")?;
+    let most: f32 = node.attr("most")?;
+    let shift: f32 = node.attr("shift")?;
+    let scale: f32 = node.attr("scale")?;
+    node.computes(move |frame| {
+        let x = &frame[x];
+        formula!(|x, step, least, most, shift, scale| {
+            let steps = x.div(step)?.round()?;
+            // NaN becomes the least value, and even a shift of zero takes the sign off a negative zero.
+            steps.keep_where(&steps.greater(least)?, least)?.minimum(most)?.add(shift)?.mul(scale)
+        })
+    })
 }

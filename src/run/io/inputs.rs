@@ -35,7 +35,7 @@ impl<'a> Pins<'a> {
         for (index, input) in plan.inputs.iter().enumerate() {
             let Input { dtype, shape, memory } = context.input(index)?;
             let array = if input.is_updated {
-                caller.kv_cache(dtype, &shape, memory)?
+                caller.kv_cache(dtype, &shape, memory, &input.usage)?
             } else if memory.len() >= LEAST_BORROWED_BYTES {
                 caller.borrow(dtype, &shape, memory)?
             } else {

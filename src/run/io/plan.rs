@@ -1,5 +1,6 @@
 //! What can be decided at load about a partition's inputs and outputs.
 
+use crate::mlx::CacheUsage;
 use crate::planner::{Dataflow, Plan, ValueId};
 
 pub struct IoPlan {
@@ -12,6 +13,7 @@ pub struct InputPlan {
     pub is_updated: bool,
     /// It is held until the device is done, because MLX overwrites a buffer that nobody holds.
     pub is_pinned: bool,
+    pub usage: CacheUsage,
 }
 
 impl IoPlan {
@@ -24,6 +26,7 @@ impl IoPlan {
             value,
             is_updated: is_updated[value],
             is_pinned: plan.pinned.contains(&value),
+            usage: CacheUsage::default(),
         };
         Self { inputs: flow.inputs.iter().map(input).collect() }
     }

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support.harness import check, check_op, check_rejects, counting, in_float32, node_model, rand
+from support.harness import (
+    DEVICES,
+    check,
+    check_op,
+    check_rejects,
+    counting,
+    in_float32,
+    in_new_process,
+    node_model,
+    rand,
+)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 ROLES = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -104,8 +114,14 @@ def test_bad_inputs(device, op, index, bad, message):
     check_rejects(device, op, good, [*good[:index], bad, *good[index + 1 :]], message, **node)
 
 
-@pytest.mark.parametrize(("op", "option", "each"), [("LSTM", {}, 4), ("GRU", {"linear_before_reset": 1}, 3)])
-def test_both_directions_share_a_few_kernels_a_step(op, option, each):
+PLAIN_CELLS = [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})]
+
+
+@pytest.mark.parametrize("gpu", ["metal", "cuda"])
+@pytest.mark.parametrize(("cell", "each"), list(zip(PLAIN_CELLS, [3, 6, 3, 4], strict=True)), ids=str)
+def test_a_step_adds_no_kernel_on_metal_and_few_on_cuda(monkeypatch, gpu, cell, each):
+    monkeypatch.setenv("ORT_MLX_TEST_IMITATE", gpu)
+    op, option = cell
     kernels = []
     for steps in (5, 15):
         inputs, node = layer(op, "bidirectional", steps, [5, 1, 3])
@@ -115,7 +131,39 @@ def test_both_directions_share_a_few_kernels_a_step(op, option, each):
             session.run(None, feed)
         assert moved["read_backs"] == 0
         kernels.append(moved["kernels"])
-    assert kernels[1] - kernels[0] == 10 * each
+    assert kernels[1] - kernels[0] <= (0 if gpu == "metal" else 10 * each)
+
+
+@pytest.mark.parametrize(("op", "option"), PLAIN_CELLS, ids=str)
+@pytest.mark.parametrize("seed", range(6))
+def test_plain_cells_of_any_size(device, op, option, seed):
+    """The sizes lie on both sides of a threadgroup's, and of the most that Metal's kernel takes."""
+    draw = np.random.default_rng(seed)
+    hidden = [1, 7, 255, 257, 1024, 1025][seed]
+    direction = DIRECTIONS[seed % 3]
+    count = 1 + (direction == "bidirectional")
+    steps, batch = draw.integers(1, 4, 2)
+    width = GATES[op] * hidden
+    inputs = [rand(steps, batch, 2), rand(count, width, 2), rand(count, width, hidden) / hidden**0.5]
+    inputs += [rand(count, 2 * width), draw.integers(0, steps + 1, batch, np.int32)]
+    inputs += [rand(count, batch, hidden, seed=state) for state in range(1 + (op == "LSTM"))]
+    node = {"direction": direction, "hidden_size": hidden, "outputs": 2 + (op == "LSTM")}
+    check_op(device, op, inputs, constant=[1, 2, 3], tolerance=1e-4, **node, **option)
+
+
+@pytest.mark.skipif("gpu" not in DEVICES, reason="only a GPU runs the kernels")
+def test_every_kernel_of_ours_passes_its_trial():
+    code = f"""
+        options = ort.SessionOptions()
+        ort_mlx.append_to_session_options(options, {{"device": "gpu"}})
+        cases = [node_model("DynamicQuantizeLinear", [rand(9)], outputs=3)]
+        for op, option in {PLAIN_CELLS}:
+            weights = rand(1, 2 * {GATES}[op], 2)
+            cases.append(node_model(op, [rand(3, 1, 2), weights, weights], hidden_size=2, **option))
+        for model, feed in cases:
+            ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False).run(None, feed)
+    """
+    assert "is not used" not in in_new_process(code).stderr
 
 
 def test_a_long_sequence(device):

@@ -1,10 +1,9 @@
 //! Recurrent layers, each as its one step.
 
-use super::unroll::{Layer, Operands, by_direction, split};
-use crate::mlx::{formula, fused};
+use super::layer::{Layer, Operands};
+use crate::mlx::{Cell, formula, fused};
 use crate::ops::nn::named_activation::Activation::{self, Sigmoid, Tanh};
 use crate::ops::prelude::*;
-use crate::ops::quant::qdq::quantize_dynamically;
 
 pub const OPERATORS: &[Operator] = &[
     op("RNN", 7.., rnn),
@@ -25,8 +24,11 @@ fn rnn(node: &mut Binder) -> Bound {
     let weights = [matrices(node, 1)?, matrices(node, 2)?];
     let layer = Layer::new(node, weights, 1, 1, &[Tanh])?;
     node.computes(move |frame| {
-        let run = layer.start(frame)?;
-        run.unroll(&run.projected(frame)?, |_, x, state| {
+        let operands = layer.start(frame)?;
+        if layer.has_only(&[Tanh]) {
+            return operands.with_plain_cell(Cell::Rnn, &operands.projected(frame)?, &frame[weights[1]]);
+        }
+        operands.unroll(&operands.projected(frame)?, |_, x, state| {
             Ok(vec![layer.gate(0, &state[0].matmul(&frame[weights[1]])?.add(x)?)?])
         })
     })
@@ -38,35 +40,38 @@ fn gru(node: &mut Binder) -> Bound {
     let resets_last = node.attr_or("linear_before_reset", false)?;
     let plain = layer.has_only(&[Sigmoid, Tanh]);
     node.computes(move |frame| {
-        let run = layer.start(frame)?;
+        let operands = layer.start(frame)?;
         let r = &frame[weights[1]];
         let blend = |update: &Array, new: &Array, old: &Array| {
             Ok(vec![formula!(|old, new, update| old.sub(new)?.mul(update)?.add(new))?])
         };
         if resets_last {
-            let projected = run.rows()?.matmul(&frame[weights[0]])?.add(&run.biases[0])?;
-            return run.unroll(&projected, |_, x, state| {
-                let [xz, xr, xn] = split(x)?;
-                let [hz, hr, hn] = split(&state[0].matmul(r)?.add(&run.biases[1])?)?;
-                if plain {
-                    let old = &state[0];
-                    return Ok(vec![formula!(|old, xz, hz, xr, hr, xn, hn| {
-                        let new = xr.add(hr)?.sigmoid()?.mul(hn)?.add(xn)?.tanh()?;
-                        old.sub(&new)?.mul(xz.add(hz)?.sigmoid()?)?.add(&new)
-                    })?]);
-                }
+            let projected = operands.rows()?.matmul(&frame[weights[0]])?.add(&operands.biases[0])?;
+            if plain {
+                return operands.with_plain_cell(
+                    Cell::GruResetLast { bias: operands.biases[1].clone() },
+                    &projected,
+                    r,
+                );
+            }
+            return operands.unroll(&projected, |_, x, state| {
+                let [xz, xr, xn] = x.gates()?;
+                let [hz, hr, hn] = state[0].matmul(r)?.add(&operands.biases[1])?.gates()?;
                 let new = layer.gate(1, &layer.gate(0, &xr.add(hr)?)?.mul(hn)?.add(xn)?)?;
                 blend(&layer.gate(0, &xz.add(hz)?)?, &new, &state[0])
             });
+        }
+        if plain {
+            return operands.with_plain_cell(Cell::Gru, &operands.projected(frame)?, r);
         }
         let hidden = r.dim(1)?;
         let gates = Span::new(0, 2 * hidden);
         let rest = Span::new(2 * hidden, hidden);
         let r_gates = r.slice_axis(-1, gates)?;
         let r_new = r.slice_axis(-1, rest)?;
-        run.unroll(&run.projected(frame)?, |_, x, state| {
+        operands.unroll(&operands.projected(frame)?, |_, x, state| {
             let [update, reset] =
-                split(&layer.gate(0, &state[0].matmul(&r_gates)?.add(x.slice_axis(-1, gates)?)?)?)?;
+                layer.gate(0, &state[0].matmul(&r_gates)?.add(x.slice_axis(-1, gates)?)?)?.gates()?;
             let new = layer.gate(1, &reset.mul(&state[0])?.matmul(&r_new)?.add(x.slice_axis(-1, rest)?)?)?;
             blend(&update, &new, &state[0])
         })
@@ -91,34 +96,34 @@ impl Lstm {
         })
     }
 
+    fn is_plain(&self) -> bool {
+        self.layer.has_only(Self::USUAL) && self.peepholes.is_none() && !self.coupled
+    }
+
     /// `recur` gives what the hidden state adds to the gates at a step.
     fn unroll(
         &self,
         frame: &Frame,
-        run: &Operands,
+        operands: &Operands,
         projected: &Array,
         recur: impl Fn(i64, &Array) -> Result<Array>,
     ) -> Result<Vec<Array>> {
         let layer = &self.layer;
-        let [directions, _, hidden] = run.initial[0].dims()?;
+        let [directions, _, hidden] = operands.initial[0].dims()?;
         let peepholes = frame.get(self.peepholes).map(|given| {
             ensure!(
                 given.shape() == [directions, 3 * hidden],
                 "the peepholes {given} do not fit {hidden} hidden units"
             );
-            split::<3>(&given.widen()?.unsqueeze(1)?)
+            given.widen()?.unsqueeze(1)?.gates::<3>()
         });
         let peepholes = peepholes.transpose()?;
-        let plain = layer.has_only(Self::USUAL) && peepholes.is_none() && !self.coupled;
-        run.unroll(projected, |at, x, state| {
-            let [input, output, forget, new] = split(&recur(at, &state[0])?.add(x)?)?;
-            if plain {
-                let old = &state[1];
-                let cell = &formula!(|old, forget, input, new| {
-                    forget.sigmoid()?.mul(old)?.add(input.sigmoid()?.mul(new.tanh()?)?)
-                })?;
-                return Ok(vec![formula!(|cell, output| output.sigmoid()?.mul(cell.tanh()?))?, cell.clone()]);
+        operands.unroll(projected, |at, x, state| {
+            let sums = recur(at, &state[0])?.add(x)?;
+            if self.is_plain() {
+                return Cell::lstm_step(&sums, &state[1]);
             }
+            let [input, output, forget, new] = sums.gates()?;
             let gate = |x: &Array, index: usize, cell: &Array| match &peepholes {
                 Some(peepholes) => layer.gate(0, &peepholes[index].mul(cell)?.add(x)?),
                 None => layer.gate(0, x),
@@ -135,8 +140,13 @@ fn lstm(node: &mut Binder) -> Bound {
     let weights = [matrices(node, 1)?, matrices(node, 2)?];
     let lstm = Lstm::new(node, weights)?;
     node.computes(move |frame| {
-        let run = lstm.layer.start(frame)?;
-        lstm.unroll(frame, &run, &run.projected(frame)?, |_, hidden| hidden.matmul(&frame[weights[1]]))
+        let operands = lstm.layer.start(frame)?;
+        if lstm.is_plain() {
+            return operands.with_plain_cell(Cell::Lstm, &operands.projected(frame)?, &frame[weights[1]]);
+        }
+        lstm.unroll(frame, &operands, &operands.projected(frame)?, |_, hidden| {
+            hidden.matmul(&frame[weights[1]])
+        })
     })
 }
 
@@ -146,7 +156,7 @@ fn quantized_lstm(node: &mut Binder) -> Bound {
     let zeros = [node.tensor(9, INTEGER)?, node.tensor(11, INTEGER)?];
     let lstm = Lstm::new(node, weights)?;
     node.computes(move |frame| {
-        let run = lstm.layer.start(frame)?;
+        let operands = lstm.layer.start(frame)?;
         // The weights become floats once for all steps. Their products with 8-bit values are exact.
         let [input, hidden] = [0, 1].map(|at| {
             let weights = &frame[weights[at]];
@@ -164,28 +174,33 @@ fn quantized_lstm(node: &mut Binder) -> Bound {
         let input = input?;
         let hidden = hidden?;
         let rounded = |x: &Array| {
-            let [values, scale, zero] = quantize_dynamically(x)?;
+            let [values, scale, zero] = x.quantize_dynamically()?;
             fused([&values, &zero], |x| x[0].cast(DType::F32)?.sub(&x[1])).map(|values| (values, scale))
         };
         // Steps that no row takes, and rows that have ended, stay out of the ranges.
-        let mut x = run.x.clone();
-        if let Some(lengths) = &run.lengths {
-            x = x.keep_where(&run.times()?.less(lengths.reduce_all(Reduction::Max)?)?, 0)?;
+        let mut x = operands.x.clone();
+        if let Some(lengths) = &operands.lengths {
+            x = x.keep_where(&Array::times(x.dim(0)?)?.less(lengths.reduce_all(Reduction::Max)?)?, 0)?;
         }
-        let (values, scale) = rounded(&x.reshape(run.rows()?.shape())?)?;
+        let (values, scale) = rounded(&x.reshape(operands.rows()?.shape())?)?;
         let projected = values.matmul(&input.0)?.mul(input.1.mul(scale)?)?;
-        lstm.unroll(frame, &run, &projected.add(run.biases[0].add(&run.biases[1])?)?, |step, state| {
-            let state = match &run.lengths {
-                Some(lengths) if step > 0 => {
-                    state.keep_where(&lengths.reshape(&[-1, 1])?.greater_equal(step)?, 0)?
-                }
-                _ => state.clone(),
-            };
-            let products = by_direction(&state, |at, state| {
-                let (values, scale) = rounded(&state)?;
-                values.matmul(&hidden.0.slice_axis(0, Span::new(at as i64, 1))?)?.mul(scale)
-            });
-            products?.mul(&hidden.1)
-        })
+        lstm.unroll(
+            frame,
+            &operands,
+            &projected.add(operands.biases[0].add(&operands.biases[1])?)?,
+            |step, state| {
+                let state = match &operands.lengths {
+                    Some(lengths) if step > 0 => {
+                        state.keep_where(&lengths.reshape(&[-1, 1])?.greater_equal(step)?, 0)?
+                    }
+                    _ => state.clone(),
+                };
+                let products = state.by_direction(|at, state| {
+                    let (values, scale) = rounded(&state)?;
+                    values.matmul(&hidden.0.slice_axis(0, Span::new(at as i64, 1))?)?.mul(scale)
+                });
+                products?.mul(&hidden.1)
+            },
+        )
     })
 }

@@ -1,4 +1,4 @@
 //! Recurrent layers.
 
 pub mod cells;
-pub mod unroll;
+pub mod layer;

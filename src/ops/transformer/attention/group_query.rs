@@ -179,6 +179,10 @@ fn group_query_attention(node: &mut Binder) -> Bound {
             Write { position: extent.first, rows: Span::new(0, count) }
         };
         let writes = extents.iter().map(write).collect_vec();
+        let rows_in_use = extents.iter().map(|extent| extent.keys).max().unwrap_or(0);
+        for &cache in past.iter().flatten() {
+            frame[cache].note_rows_in_use(rows_in_use, frame[cache].dim(2)?);
+        }
         let keys = updated(past.map(|[keys, _]| &frame[keys]), &k, &writes, capacity)?;
         let values = updated(past.map(|[_, values]| &frame[values]), &v, &writes, capacity)?;
 
