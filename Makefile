@@ -29,11 +29,13 @@ test-gpu: build $(VENV)/dev.stamp
 test-models: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m models
 
-# The provider's own tests on the oldest host that it supports.
+# The provider's own tests on the oldest host that it supports. That host lacks the host evaluator's
+# opsets, and its CPU provider gives other answers than later ones for the decoder's Attention.
 test-oldest: build $(VENV)/dev.stamp
 	$(PY) -m pip install -q --no-deps --upgrade --target target/oldest-ort onnxruntime==$(OLDEST_ORT)
 	PYTHONPATH=target/oldest-ort $(PY) -m pytest -q -n logical --dist worksteal tests/runtime tests/rewrites tests/ops/test_control_flow.py \
-		tests/models/test_small_models.py
+		tests/models/test_small_models.py --ignore tests/runtime/test_host_evaluator.py \
+		--ignore tests/runtime/test_decoder.py
 
 soak: build $(VENV)/dev.stamp
 	$(PY) -m pytest -q -m soak
