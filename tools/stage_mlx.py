@@ -100,7 +100,8 @@ def stage_macos(work: Path, prefix: Path, libraries: Path) -> None:
     macho = macho_tools(work)
     library = str(shutil.copy(prefix / "lib/libmlx.dylib", libraries / "libmlx_ort.dylib"))
     macho.set_install_id(library, "@rpath/libmlx_ort.dylib")
-    if "@rpath/libjaccl.dylib" in macho.get_install_names(library):
+    # Every wheel ships this library, but only the one for macOS 26 loads it.
+    if b"@rpath/libjaccl.dylib" in Path(library).read_bytes():
         jaccl = str(shutil.copy(prefix / "lib/libjaccl.dylib", libraries / "libjaccl_ort.dylib"))
         macho.set_install_id(jaccl, "@rpath/libjaccl_ort.dylib")
         macho.set_install_name(library, "@rpath/libjaccl.dylib", "@loader_path/libjaccl_ort.dylib")
