@@ -90,6 +90,8 @@ fn generate_bindings(mlx_c: &Path, root: &Path, out: &Path) -> Result<()> {
         // PyPI's libclang has no builtin headers, so it borrows the C compiler's.
         let compiler = cc::Build::new().try_get_compiler()?;
         let builtin = compiler.to_command().arg("-print-file-name=include").output()?.stdout;
+        // A second set, from a clang on the path, would hide the system's `stdint.h` behind the same guard.
+        bindings = bindings.detect_include_paths(false);
         bindings = bindings.clang_args(["-isystem", str::from_utf8(&builtin)?.trim()]);
         #[allow(unsafe_code)]
         // SAFETY: the build script has no other thread that reads the environment.
