@@ -11,6 +11,11 @@ use super::{DType, Tensor};
 pub trait ByteSource: Send + Sync {
     /// Fills `bytes`, or fails if the source holds another number of them.
     fn read(&self, bytes: &mut [u8]) -> Result<()>;
+
+    /// Calls `take` with the bytes if they are in memory already.
+    fn lend(&self, _take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl ByteSource for Tensor {

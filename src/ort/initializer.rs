@@ -5,8 +5,8 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::ptr;
 use std::sync::Weak;
+use std::{ptr, slice};
 
 use anyhow::{Context, Result, ensure};
 use ort_sys::{OrtExternalInitializerInfo, OrtGraph, OrtValue, OrtValueInfo};
@@ -28,14 +28,21 @@ unsafe impl Sync for InHost {}
 
 impl ByteSource for InHost {
     fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        let mut copy = |stored: &[u8]| {
+            ensure!(stored.len() == bytes.len(), "the constant's size does not match its shape");
+            bytes.copy_from_slice(stored);
+            Ok(())
+        };
+        self.lend(&mut copy)
+    }
+
+    fn lend(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let _callback =
             self.callback.upgrade().context("a constant was read after its graph was released")?;
         // SAFETY: the callback is still running, so the value is alive.
         let memory = unsafe { tensor(self.value) }?.memory;
-        ensure!(memory.len() == bytes.len(), "the constant's size does not match its shape");
-        // SAFETY: both have this length, and `bytes` is borrowed exclusively.
-        unsafe { ptr::copy_nonoverlapping(memory.as_ptr().cast(), bytes.as_mut_ptr(), bytes.len()) };
-        Ok(())
+        // SAFETY: cells have the layout of bytes, and nothing writes a weight.
+        take(unsafe { slice::from_raw_parts(memory.as_ptr().cast(), memory.len()) })
     }
 }
 

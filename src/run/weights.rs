@@ -59,12 +59,13 @@ impl Weights {
         Ok(match source {
             Source::Value(_) => bail!("the operand is not constant"),
             Source::Constant(constant) if constant.size() <= Tensor::SMALL => constant.load()?.into(),
-            Source::Constant(constant) => {
+            Source::Constant(constant) if constant.dtype.bits() < 8 => {
                 Array::filled(constant.dtype, &constant.shape, |bytes| constant.read(bytes))?.into()
             }
+            Source::Constant(constant) => stored_bytes(constant, constant.dtype, &constant.shape)?.into(),
             Source::Packed(constant) => {
                 let size = constant.dtype.packed_size(constant.size()) as i64;
-                Array::filled(DType::U8, &[size], |bytes| constant.source.read(bytes))?.into()
+                stored_bytes(constant, DType::U8, &[size])?.into()
             }
             Source::Prepared { from, make, .. } => {
                 let arrays: Vec<_> =
@@ -72,6 +73,19 @@ impl Weights {
                 counters::uncounted(|| prepare(make, &arrays))?.into()
             }
         })
+    }
+}
+
+/// An array of a constant's bytes. Those in memory are copied directly, which spares zeroing the array first.
+fn stored_bytes(constant: &Constant, dtype: DType, dims: &[i64]) -> Result<Array> {
+    let mut copy = None;
+    constant.source.lend(&mut |bytes| {
+        copy = Some(Array::from_bytes(dtype, dims, bytes)?);
+        Ok(())
+    })?;
+    match copy {
+        Some(array) => Ok(array),
+        None => Array::filled(dtype, dims, |bytes| constant.source.read(bytes)),
     }
 }
 

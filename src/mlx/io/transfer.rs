@@ -60,7 +60,7 @@ impl Array {
     }
 
     /// A copy of row-major bytes.
-    pub(super) fn from_bytes(dtype: DType, dims: &[i64], bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes(dtype: DType, dims: &[i64], bytes: &[u8]) -> Result<Self> {
         let write = |data: *mut u8, length| {
             ensure!(length == bytes.len(), "{} bytes do not make a {dtype}{dims:?}", bytes.len());
             // SAFETY: both have this length, and the new buffer overlaps nothing.
