@@ -26,6 +26,7 @@ pub fn apply(budgets: &[(Limit, usize)]) -> Result<()> {
     apply_with(budgets, memory::set_limit)?;
     let mut in_force = IN_FORCE.lock().unwrap_or_else(PoisonError::into_inner);
     budgets.iter().for_each(|&(limit, bytes)| in_force[limit as usize] = Some(bytes));
+    in_force[Limit::Memory as usize].into_iter().for_each(memory::keep_to);
     Ok(())
 }
 

@@ -13,16 +13,31 @@ const PROVIDER_PREFIX: &str = "ep.mlxexecutionprovider.";
 const SESSION_PREFIX: &str = "ep.mlx.";
 const ENVIRONMENT_PREFIX: &str = "ONNXRUNTIME_EP_MLX_";
 
+/// The float types that a model is computed in.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Precision {
+    #[default]
+    Model,
+    /// Half-precision values are float32.
+    Float32,
+    /// Float32 products and convolutions are float16.
+    Float16,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     /// The budgets that were asked for, in bytes.
     pub budgets: Vec<(Limit, usize)>,
     /// `None` takes the GPU if there is one.
     pub device: Option<Device>,
-    /// `None` compiles for a GPU alone.
-    pub compile: Option<bool>,
+    pub never_compiles: bool,
+    /// Whether partitions with too little work are left to the next provider.
+    pub only_worthwhile: bool,
+    pub precision: Precision,
     /// Operator types and node names.
     pub exclude: Vec<String>,
+    /// Weights are taken from the session at the first run, and not from the model at load.
+    pub has_session_weights: bool,
     pub trace: Option<PathBuf>,
     pub verbose: bool,
     pub claim_debug: bool,
@@ -71,10 +86,34 @@ const SETTINGS: &[Setting] = &[
         name: "compile",
         valid: "auto, on or off",
         apply: |config, text| {
-            config.compile = match text {
-                "auto" => None,
-                "on" => Some(true),
-                "off" => Some(false),
+            config.never_compiles = match text {
+                "auto" | "on" => false,
+                "off" => true,
+                _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
+        name: "claim",
+        valid: "all or worthwhile",
+        apply: |config, text| {
+            config.only_worthwhile = match text {
+                "all" => false,
+                "worthwhile" => true,
+                _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
+        name: "precision",
+        valid: "model, float32 or float16",
+        apply: |config, text| {
+            config.precision = match text {
+                "model" => Precision::Model,
+                "float32" => Precision::Float32,
+                "float16" => Precision::Float16,
                 _ => return None,
             };
             Some(())
@@ -86,6 +125,18 @@ const SETTINGS: &[Setting] = &[
         apply: |config, text| {
             config.exclude =
                 text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect();
+            Some(())
+        },
+    },
+    Setting {
+        name: "weights",
+        valid: "model or session",
+        apply: |config, text| {
+            config.has_session_weights = match text {
+                "model" => false,
+                "session" => true,
+                _ => return None,
+            };
             Some(())
         },
     },
@@ -125,6 +176,11 @@ impl Config {
         }
         self.budgets.push((limit, text.parse().ok()?));
         Some(())
+    }
+
+    /// Fails as a session with this provider option would.
+    pub fn check(name: &str, value: &str) -> Result<()> {
+        Self::new(&[(format!("{PROVIDER_PREFIX}{name}"), value.into())], |_| None).map(drop)
     }
 
     /// For each option the first source with a value wins, and later ones are not parsed.

@@ -4,8 +4,10 @@
 
 mod bind;
 mod budget;
+mod claim;
 mod config;
 mod ir;
+mod load;
 #[allow(unsafe_code)]
 mod mlx;
 mod ops;
@@ -21,7 +23,7 @@ mod run;
 mod sys;
 mod trace;
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::panic::{UnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result};
@@ -75,6 +77,16 @@ pub extern "C" fn OrtMlxGetMemoryStats(stats: Option<&mut std::mem::MaybeUninit<
 
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
+pub extern "C" fn OrtMlxGetBorrowedBytes(bytes: Option<&mut u64>) -> c_int {
+    c_status(std::panic::AssertUnwindSafe(|| {
+        mlx::ensure_started()?;
+        *bytes.context("bytes is null")? = mlx::memory::borrowed_bytes() as u64;
+        Ok(())
+    }))
+}
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
 pub extern "C" fn OrtMlxResetPeakMemory() -> c_int {
     c_status(|| mlx::ensure_started().and_then(|()| mlx::memory::reset_peak()))
 }
@@ -94,4 +106,32 @@ pub extern "C" fn OrtMlxGetCounter(
     *name = label.as_ptr();
     *value = counter.get();
     0
+}
+
+/// # Safety
+///
+/// `name` and `value` are null or C strings, and `message` is null or has room for `capacity` bytes.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn OrtMlxCheckOption(
+    name: *const c_char,
+    value: *const c_char,
+    message: *mut c_char,
+    capacity: usize,
+) -> c_int {
+    let text = |string: *const c_char| {
+        // SAFETY: as documented.
+        if string.is_null() { "".into() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy() }
+    };
+    let Err(error) = config::Config::check(&text(name), &text(value)) else { return 0 };
+    if !message.is_null() && capacity > 0 {
+        let reason = format!("{error:#}");
+        let length = reason.floor_char_boundary(capacity - 1);
+        // SAFETY: the text and its NUL fit the caller's buffer.
+        unsafe {
+            message.copy_from_nonoverlapping(reason.as_ptr().cast(), length);
+            message.add(length).write(0);
+        }
+    }
+    1
 }

@@ -4,6 +4,8 @@
 //! only lead to the same or a later group, and a path through a refused node always to a later one,
 //! so the groups are convex and acyclic, as ONNX Runtime requires.
 
+use itertools::Itertools;
+
 use crate::ir::Graph;
 
 /// Node indices by group. Within a group they keep the graph's order.
@@ -43,6 +45,26 @@ pub fn partition(graph: &Graph, supported: &[bool]) -> Vec<Vec<usize>> {
     groups
 }
 
+/// The nodes that make a sequence or an optional that their group cannot keep to itself. ONNX Runtime
+/// takes only tensors back from a partition.
+pub fn leaking_containers(graph: &Graph, groups: &[Vec<usize>]) -> Vec<usize> {
+    let mut group_of = vec![None; graph.nodes.len()];
+    for (group, members) in groups.iter().enumerate() {
+        members.iter().for_each(|&node| group_of[node] = Some(group));
+    }
+    let producers = graph.producers();
+    let by_nodes = graph
+        .nodes
+        .iter()
+        .zip(&group_of)
+        .flat_map(|(node, &group)| node.reads().map(move |value| (value, group)));
+    let leak = |(value, reader): (usize, Option<usize>)| {
+        let producer = producers[value]?;
+        (graph.values[value].contains.is_some() && Some(group_of[producer]?) != reader).then_some(producer)
+    };
+    by_nodes.chain(graph.outputs.iter().map(|&value| (value, None))).filter_map(leak).unique().collect()
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -53,10 +75,8 @@ mod tests {
     /// Value 0 is an input, value 1 a constant, and node `i` writes value `i + 2`.
     fn graph(reads: &[Vec<usize>]) -> Graph {
         let value = |index| Value {
-            name: String::new(),
-            dtype: None,
-            declared_shape: None,
             constant: (index == 1).then(|| Arc::new(Tensor::scalar(DType::F32, 0).into())),
+            ..Value::default()
         };
         let nodes = reads.iter().enumerate().map(|(index, reads)| Node {
             inputs: reads.iter().copied().map(Some).collect(),

@@ -1,23 +1,24 @@
 //! ONNX Runtime's callbacks, wired to the rest: bind, partition, rewrite, bind again, plan and run.
 
+use std::collections::HashSet;
 use std::ffi::CStr;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Result, anyhow};
 
-use crate::bind::Rules;
+use crate::claim::{self, Exclusions};
 use crate::config::Config;
-use crate::ir::Graph;
+use crate::ir::{Graph, Node};
+use crate::load::host_tables::{self, Stage};
+use crate::load::{CompiledPartition, Loader};
 use crate::mlx::memory::Limit;
-use crate::mlx::{self, Backend, Device, Owned, events};
+use crate::mlx::{self, Backend, Device, counters};
 use crate::ort::{Code, Context, Failure, Gpu, Hardware, Logger, Offer, Provider};
 use crate::report::gpu_capture::CaptureRequest;
-use crate::report::observer::Observer;
 use crate::report::{explain, log};
-use crate::run::{Program, Weights};
 use crate::trace::Trace;
-use crate::{budget, ops, partition, rewrite, run};
+use crate::{budget, partition};
 
 // Policies favour a provider of the GPU's own vendor, and then go by name, which would put Core ML first.
 const APPLE: Gpu = Gpu { vendor_id: 0x106b, vendor: c"Apple", is_ours: true };
@@ -25,41 +26,55 @@ const NVIDIA: Gpu = Gpu { vendor_id: 0x10de, vendor: c"NVIDIA", is_ours: false }
 
 const CONTEXT_OPTION: &str = "ep.context_enable";
 
+const LEAKS: &str = "its sequence or optional is needed outside the partition, which can give only tensors";
+
+static SESSIONS: AtomicU64 = AtomicU64::new(0);
+
 pub struct Mlx {
-    config: Config,
-    device: Device,
-    trace: Option<Trace>,
-    capture: Option<CaptureRequest>,
+    loader: Arc<Loader>,
     /// How many partitions have been compiled.
     partitions: AtomicUsize,
-}
-
-pub struct CompiledPartition {
-    device: Device,
-    loaded: Owned<Loaded>,
-    /// One partition's runs queue, where interleaving them would only add up their memory.
-    running: Mutex<()>,
-}
-
-struct Loaded {
-    program: Program,
-    observer: Observer,
-    /// Last, so that it trims the buffer cache after the weights have gone into it.
-    buffer_cache: budget::BufferCacheShare,
+    exclusions: Exclusions,
+    /// The names of the refused nodes, which the host may offer more than once.
+    refused: Mutex<HashSet<String>>,
+    logger: Logger,
 }
 
 impl Mlx {
-    fn rules<'a>(&self, exclude: &'a [String]) -> Rules<'a> {
-        Rules { find: ops::find, device: self.device, exclude }
-    }
-
-    fn flush_trace(&self) -> Result<()> {
-        self.trace.iter().try_for_each(Trace::flush).context("cannot write the trace")
+    fn report_refusal(&self, node: &Node, reason: &anyhow::Error) {
+        log::refusal(&self.loader.config, node, reason);
+        self.loader.trace.iter().for_each(|trace| explain::refusal(trace, node, reason));
+        if self.refused.lock().is_ok_and(|mut names| names.insert(node.name.clone())) {
+            counters::REFUSED_NODES.add_at_load(1);
+        }
     }
 
     /// Why each node cannot be ours, if it cannot.
     fn refusals(&self, graph: &Graph) -> Vec<Option<anyhow::Error>> {
-        self.rules(&self.config.exclude).bind_each(graph).map(Result::err).collect()
+        self.loader.rules(&self.loader.config.exclude).bind_each(graph).map(Result::err).collect()
+    }
+
+    /// The groups of the nodes that can be ours. It reports each of the others.
+    fn groups(&self, offer: &Offer) -> Vec<Vec<usize>> {
+        let graph = &offer.graph;
+        let mut supported = Vec::new();
+        for ((node, refusal), &taken) in graph.nodes.iter().zip(self.refusals(graph)).zip(&offer.taken) {
+            supported.push(!taken && refusal.is_none());
+            if !taken && let Some(reason) = refusal {
+                self.report_refusal(node, &reason);
+            }
+        }
+        loop {
+            let groups = partition::partition(graph, &supported);
+            let leaking = partition::leaking_containers(graph, &groups);
+            if leaking.is_empty() {
+                return groups;
+            }
+            for node in leaking {
+                supported[node] = false;
+                self.report_refusal(&graph.nodes[node], &anyhow!(LEAKS));
+            }
+        }
     }
 }
 
@@ -114,76 +129,62 @@ impl Provider for Mlx {
             logger.warn(&format!("wired_limit_bytes has no effect {place}"));
         }
         let capture = CaptureRequest::from_environment(device, backend, logger);
-        Ok(Self { config, device, trace, capture, partitions: AtomicUsize::new(0) })
+        let session = SESSIONS.fetch_add(1, Ordering::Relaxed);
+        let exclusions = Exclusions::new(&config.exclude);
+        Ok(Self {
+            loader: Arc::new(Loader { session, config, device, trace, capture }),
+            partitions: AtomicUsize::new(0),
+            exclusions,
+            refused: Mutex::default(),
+            logger: logger.clone(),
+        })
     }
 
-    fn claim(&self, offer: &Offer) -> Result<Vec<Vec<usize>>> {
+    fn claim(&self, mut offer: Offer) -> Result<Vec<Vec<usize>>> {
+        for graph in offer.parent.iter_mut().chain([&mut offer.graph]) {
+            host_tables::mark(graph, &self.loader.rules(&[]), Stage::Claiming);
+        }
         // Bodies are offered first. Left alone, they come again inside their node, to run as one.
         if offer.parent.as_ref().is_some_and(|parent| self.refusals(parent)[0].is_none()) {
             return Ok(Vec::new());
         }
-        let mut supported = Vec::new();
-        for ((node, refusal), &taken) in
-            offer.graph.nodes.iter().zip(self.refusals(&offer.graph)).zip(&offer.taken)
-        {
-            supported.push(!taken && refusal.is_none());
-            if !taken && let Some(reason) = refusal {
-                log::refusal(&self.config, node, &reason);
-                self.trace.iter().for_each(|trace| explain::refusal(trace, node, &reason));
+        let graph = &offer.graph;
+        if offer.parent.is_none() {
+            self.exclusions.note(graph);
+        }
+        let mut groups = self.groups(&offer);
+        if self.loader.config.only_worthwhile {
+            let too_small;
+            (groups, too_small) = claim::worthwhile(graph, groups);
+            for node in too_small.concat() {
+                self.report_refusal(&graph.nodes[node], &anyhow!(claim::NOT_WORTHWHILE));
             }
         }
-        let groups = partition::partition(&offer.graph, &supported);
-        log::claims(&self.config, self.device, &groups, supported.len());
-        self.flush_trace()?;
+        log::claims(&self.loader.config, self.loader.device, &groups, graph.nodes.len());
+        self.loader.flush_trace()?;
         Ok(groups)
     }
 
+    fn takes_weights_as_inputs(&self) -> bool {
+        self.loader.config.has_session_weights
+    }
+
     fn compile(&self, partitions: Vec<Graph>) -> Result<Vec<CompiledPartition>> {
-        mlx::on_owner(self.device, || {
-            let mut weights = Weights::default();
-            let load = |mut graph: Graph| {
-                let _span = events::span("load");
-                let partition = self.partitions.fetch_add(1, Ordering::Relaxed);
-                let nodes = graph.nodes.len();
-                let rewrites = rewrite::apply(&mut graph, &self.rules(&[]));
-                let mut program = Program::load(&graph, self.rules(&[]).bind(&graph)?, &mut weights)?;
-                if self.config.compile.unwrap_or(self.device.compiles_by_default()) {
-                    program.enable_compiling();
-                }
-                log::compiled(&self.config, &program, &rewrites);
-                self.trace
-                    .iter()
-                    .for_each(|trace| explain::partition(trace, partition, nodes, &program, &rewrites));
-                let trace = self.trace.clone();
-                let capture = self.capture.clone();
-                let observer = Observer {
-                    partition,
-                    verbose: self.config.verbose,
-                    trace,
-                    capture,
-                    seen: Default::default(),
-                };
-                let loaded = Owned::new(Loaded { program, observer, buffer_cache: Default::default() });
-                Ok(CompiledPartition { device: self.device, loaded, running: Mutex::default() })
+        for name in self.exclusions.take_unmatched() {
+            self.logger
+                .warn(&format!("exclude names {name:?}, but no operator or node in the model has that name"));
+        }
+        counters::CLAIMED_NODES.add_at_load(partitions.iter().map(|graph| graph.nodes.len()).sum());
+        self.loader.loading(|weights| {
+            let compile = |graph| {
+                let number = self.partitions.fetch_add(1, Ordering::Relaxed);
+                CompiledPartition::new(&self.loader, graph, number, weights)
             };
-            let kernels =
-                events::tracing_to(self.trace.as_ref(), || partitions.into_iter().map(load).collect());
-            drop(weights);
-            budget::trim_buffer_cache()?;
-            self.flush_trace()?;
-            kernels
+            partitions.into_iter().map(compile).collect()
         })
     }
 
     fn run(partition: &CompiledPartition, context: &Context) -> Result<()> {
-        mlx::ensure_usable()?;
-        let _running = partition.running.lock();
-        mlx::on_owner(partition.device, || {
-            let Loaded { program, observer, buffer_cache } = partition.loaded.get();
-            let outcome = observer
-                .run(program, context, |log| buffer_cache.measure(|| run::run(program, context, log)));
-            mlx::take_warnings().iter().for_each(|warning| context.warn(warning));
-            outcome
-        })
+        partition.run(context)
     }
 }

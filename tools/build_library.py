@@ -55,6 +55,9 @@ def is_cross_built(variant: str) -> bool:
 
 def compile_library(profile: str, variant: str) -> Path:
     environment = {"PYTHON": sys.executable, **os.environ}
+    if not environment.get("ORT_MLX_PREFIX"):
+        # Cargo would take an empty one for a change, and build everything again.
+        environment.pop("ORT_MLX_PREFIX", None)
     if is_cross_built(variant):
         environment |= macos_toolchain.environment(TARGET / "macos-toolchain")
         environment["CARGO_TARGET_DIR"] = str(TARGET / "macos")

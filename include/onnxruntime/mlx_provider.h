@@ -7,6 +7,7 @@
 #define ORT_MLX_PROVIDER_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -22,7 +23,10 @@ extern "C" {
 #define ORT_MLX_OPTION_MEMORY_LIMIT_BYTES "memory_limit_bytes"
 #define ORT_MLX_OPTION_DEVICE "device"
 #define ORT_MLX_OPTION_COMPILE "compile"
+#define ORT_MLX_OPTION_CLAIM "claim"
+#define ORT_MLX_OPTION_PRECISION "precision"
 #define ORT_MLX_OPTION_EXCLUDE "exclude"
+#define ORT_MLX_OPTION_WEIGHTS "weights"
 #define ORT_MLX_OPTION_TRACE "trace"
 #define ORT_MLX_OPTION_VERBOSE "verbose"
 #define ORT_MLX_OPTION_CLAIM_DEBUG "claim_debug"
@@ -47,9 +51,16 @@ typedef struct OrtMlxMemoryStats {
 int OrtMlxGetMemoryStats(OrtMlxMemoryStats* stats);
 int OrtMlxResetPeakMemory(void);
 
+/* The caller's own memory that runs in progress use in place. The statistics above leave it out. */
+int OrtMlxGetBorrowedBytes(uint64_t* bytes);
+
 /* Running totals of the work handed to MLX. Writes the name and value of the counter at `index`,
  * and fails past the last one. */
 int OrtMlxGetCounter(uint64_t index, const char** name, uint64_t* value);
+
+/* Fails if a session would refuse this provider option's name or spelling, and then writes the reason
+ * to `message`, cut to `capacity` bytes with its NUL. It does not start MLX. */
+int OrtMlxCheckOption(const char* name, const char* value, char* message, size_t capacity);
 
 #ifdef __cplusplus
 }

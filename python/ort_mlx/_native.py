@@ -11,6 +11,7 @@ class MemoryStats(TypedDict):
     active_bytes: int
     peak_bytes: int
     cache_bytes: int
+    borrowed_bytes: int
     wired_limit_bytes: int | None
     cache_limit_bytes: int | None
     memory_limit_bytes: int | None
@@ -44,12 +45,15 @@ def memory_stats() -> MemoryStats:
     """MLX's memory use and budgets, for the whole process. A budget never set is `None`."""
     stats = _MemoryStats()
     _check(_library().OrtMlxGetMemoryStats(ctypes.byref(stats)))
+    borrowed = ctypes.c_uint64()
+    _check(_library().OrtMlxGetBorrowedBytes(ctypes.byref(borrowed)))
     active, peak, cached = stats.counts
     wired, cache, memory = (budget.bytes if budget.is_set else None for budget in stats.budgets)
     return MemoryStats(
         active_bytes=active,
         peak_bytes=peak,
         cache_bytes=cached,
+        borrowed_bytes=borrowed.value,
         wired_limit_bytes=wired,
         cache_limit_bytes=cache,
         memory_limit_bytes=memory,
@@ -72,3 +76,11 @@ def counters() -> dict[str, int]:
     ):
         totals[(name.value or b"").decode()] = value.value
     return totals
+
+
+def option_error(name: str, value: str) -> str | None:
+    """Why a session would refuse this provider option. Asking does not start MLX."""
+    message = ctypes.create_string_buffer(4096)
+    texts = (text.encode(errors="backslashreplace") for text in (name, value))
+    is_refused = _library().OrtMlxCheckOption(*texts, message, ctypes.c_size_t(len(message)))
+    return message.value.decode() if is_refused else None

@@ -1,6 +1,6 @@
 //! Attributes as Rust types.
 
-use crate::ir::{Attribute, DType, Tensor};
+use crate::ir::{Attribute, DType, Size, Tensor};
 
 pub trait FromAttribute: Sized {
     /// `None` if the attribute holds something else.
@@ -27,5 +27,6 @@ from_attribute! {
     Vec<i64>: Attribute::Ints(ints) => Some(ints.clone()),
     Vec<f32>: Attribute::Floats(floats) => Some(floats.clone()),
     Vec<String>: Attribute::Strings(strings) => Some(strings.clone()),
+    Vec<Size>: Attribute::Sizes(sizes) => Some(sizes.clone()),
     Tensor: Attribute::Tensor(tensor) => Some(tensor.clone()),
 }

@@ -8,12 +8,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
 use super::attribute::FromAttribute;
 use super::lowering::Results;
+use super::on_cpu::on_cpu;
 use super::types::{self, Types};
 use super::{BodyOperand, Bound, BoundBody, Datum, Frame, Lowering, Need, Operand, Source};
-use crate::ir::{Attribute, Constant, DType, Graph, Node, Shape, Tensor, ValueId};
+use crate::ir::{Attribute, Constant, DType, Graph, Node, Shape, Tensor, Value, ValueId};
 use crate::mlx::{Array, Device};
 
 pub type Bind = fn(&mut Binder) -> Bound;
@@ -67,7 +69,7 @@ impl<'a> Binder<'a> {
         }
         for index in (0..self.node.outputs.len()).filter(|&index| self.is_consumed(index)) {
             ensure!(index < self.known_outputs, "output {index} is not supported");
-            self.on_device(self.output_dtype(index)?)?;
+            self.holds_on_device(&self.graph.values[self.node.outputs[index].expect("it is consumed")])?;
         }
         Ok(Lowering { operands: self.operands, bodies: self.bodies, ..lowering })
     }
@@ -75,6 +77,10 @@ impl<'a> Binder<'a> {
     /// The opset in which this definition of the operator appeared.
     pub fn version(&self) -> u32 {
         self.node.version
+    }
+
+    pub fn device(&self) -> Device {
+        self.rules.device
     }
 
     // Attributes
@@ -120,11 +126,15 @@ impl<'a> Binder<'a> {
     }
 
     pub fn has(&self, index: usize) -> bool {
-        self.input(index).is_ok()
+        self.given(index).is_some()
+    }
+
+    fn given(&self, index: usize) -> Option<ValueId> {
+        self.node.inputs.get(index).copied().flatten()
     }
 
     fn input(&self, index: usize) -> Result<ValueId> {
-        self.node.inputs.get(index).copied().flatten().with_context(|| format!("input {index} is missing"))
+        self.given(index).with_context(|| format!("input {index} is missing"))
     }
 
     pub fn dtype(&self, index: usize) -> Result<DType> {
@@ -146,7 +156,14 @@ impl<'a> Binder<'a> {
 
     /// The input, if it is a constant. Looking does not count as reading it.
     pub fn constant(&self, index: usize) -> Option<&'a Arc<Constant>> {
-        self.graph.values[self.input(index).ok()?].constant.as_ref()
+        self.graph.values[self.given(index)?].constant.as_ref()
+    }
+
+    /// Whether every node that reads the input is of this node's type, and so would prepare it alike.
+    pub fn is_read_only_like_this(&self, index: usize) -> bool {
+        let Some(value) = self.given(index) else { return true };
+        let mut readers = self.graph.nodes.iter().filter(|node| node.reads().contains(&value));
+        self.uses[value] <= 1 || readers.all(|reader| reader.op_type == self.node.op_type)
     }
 
     /// For an input that cannot change the result, or that [`Self::constant`] has told all about.
@@ -177,6 +194,21 @@ impl<'a> Binder<'a> {
     fn on_device(&self, dtype: DType) -> Result<()> {
         ensure!(self.rules.device.supports(dtype), "{dtype} is not supported on the GPU");
         Ok(())
+    }
+
+    /// Accepts a tensor, or a container of tensors, that the device can hold.
+    fn holds_on_device(&self, value: &Value) -> Result<()> {
+        let dtype = value.element_dtype();
+        self.on_device(
+            dtype.with_context(|| format!("{:?} is not known to hold numeric tensors", value.name))?,
+        )
+    }
+
+    fn declare_any<T>(&mut self, index: usize, need: Need) -> Result<Operand<T>> {
+        let value = self.input(index)?;
+        self.holds_on_device(&self.graph.values[value])?;
+        self.read_inputs[index] = true;
+        Ok(self.declare_value(value, need))
     }
 
     fn declare<T>(&mut self, source: Source, need: Need) -> Operand<T> {
@@ -260,9 +292,14 @@ impl<'a> Binder<'a> {
         self.declare_input(index, types::ANY, Need::Shape)
     }
 
-    /// An input left where it is, to hand to a body.
+    /// The [`Datum::shape`] of an input that may be a sequence or an optional.
+    pub fn outline(&mut self, index: usize) -> Result<Operand<Shape>> {
+        self.declare_any(index, Need::Shape)
+    }
+
+    /// An input left where it is, which may be a sequence or an optional.
     pub fn datum(&mut self, index: usize) -> Result<Operand<Datum>> {
-        self.declare_input(index, types::ANY, Need::Datum)
+        self.declare_any(index, Need::Datum)
     }
 
     /// A tensor made at bind time, which is loaded once like a weight.
@@ -307,14 +344,8 @@ impl<'a> Binder<'a> {
     /// Binds a graph attribute. Any refusal in it refuses this node.
     pub fn body(&mut self, name: &str) -> Result<(BodyOperand, &'a Graph)> {
         let Some(Attribute::Body(body)) = self.raw_attr(name) else { bail!("graph {name:?} is missing") };
-        for value in
-            body.graph.inputs.iter().chain(&body.graph.outputs).map(|&value| &body.graph.values[value])
-        {
-            self.on_device(
-                value
-                    .dtype
-                    .with_context(|| format!("{:?} is not known to be a numeric tensor", value.name))?,
-            )?;
+        for &value in body.graph.inputs.iter().chain(&body.graph.outputs) {
+            self.holds_on_device(&body.graph.values[value])?;
         }
         let lowerings = self.rules.bind(&body.graph).with_context(|| format!("in {name}"))?;
         self.bodies.push(BoundBody { body: body.clone(), lowerings });
@@ -331,9 +362,9 @@ impl<'a> Binder<'a> {
     }
 
     /// [`Self::computes`] for results that share the bytes of `source`.
-    pub fn views<R: Results>(
+    pub fn views<T, R: Results>(
         &mut self,
-        source: Operand<Array>,
+        source: Operand<T>,
         build: impl Fn(&Frame) -> Result<R> + 'static,
     ) -> Bound {
         Ok(Lowering { view_of: Some(source.index()), ..Lowering::new(build) })
@@ -346,9 +377,17 @@ impl Rules<'_> {
         let excluded = self.exclude.iter().any(|name| *name == node.op_type || *name == node.name);
         ensure!(!excluded, "the exclude option names it");
         let bind = (self.find)(node)?;
-        let mut binder = Binder::new(self, graph, node, uses);
-        let lowering = bind(&mut binder)?;
-        binder.finish(lowering)
+        let bind_for = |device| {
+            let rules = Self { device, ..*self };
+            let mut binder = Binder::new(&rules, graph, node, uses);
+            let lowering = bind(&mut binder)?;
+            binder.finish(lowering)
+        };
+        if !node.is_for_the_host {
+            return bind_for(self.device);
+        }
+        let dtypes = node.outputs.iter().map(|output| graph.values[(*output)?].dtype).collect();
+        on_cpu(bind_for(Device::host())?, dtypes).or_else(|_| bind_for(self.device))
     }
 
     pub fn bind_each(&self, graph: &Graph) -> impl Iterator<Item = Bound> {

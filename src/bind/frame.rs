@@ -1,74 +1,13 @@
 //! A node's operands during one run.
 
-use std::cell::OnceCell;
 use std::marker::PhantomData;
 use std::ops::Index;
-use std::rc::Rc;
 
 use anyhow::Result;
 
-use crate::ir::{DType, Shape, Tensor};
+use super::datum::Datum;
+use crate::ir::{Shape, Tensor};
 use crate::mlx::Array;
-
-/// A value during a run: on the device, on the host, or both. It moves when it is first asked for.
-#[derive(Clone)]
-pub struct Datum(Rc<(OnceCell<Array>, OnceCell<Tensor>)>);
-
-impl From<Array> for Datum {
-    fn from(array: Array) -> Self {
-        Self(Rc::new((array.into(), OnceCell::new())))
-    }
-}
-
-impl From<Tensor> for Datum {
-    fn from(tensor: Tensor) -> Self {
-        Self(Rc::new((OnceCell::new(), tensor.into())))
-    }
-}
-
-impl Datum {
-    pub fn on_device(&self) -> Option<&Array> {
-        self.0.0.get()
-    }
-
-    pub fn on_host(&self) -> Option<&Tensor> {
-        self.0.1.get()
-    }
-
-    /// Whether the host can read the elements without waiting for the device.
-    pub fn is_at_hand(&self) -> bool {
-        self.on_host().is_some() || self.on_device().is_some_and(Array::is_on_host)
-    }
-
-    pub fn array(&self) -> Result<&Array> {
-        if let (None, Some(tensor)) = (self.on_device(), self.on_host()) {
-            let _ = self.0.0.set(Array::from_tensor(tensor)?);
-        }
-        Ok(self.on_device().expect("a datum is in at least one place"))
-    }
-
-    /// Waits for the device if the elements are only there.
-    pub fn tensor(&self) -> Result<&Tensor> {
-        if let (Some(array), None) = (self.on_device(), self.on_host()) {
-            let _ = self.0.1.set(array.read_back()?);
-        }
-        Ok(self.on_host().expect("a datum is in at least one place"))
-    }
-
-    pub fn shape(&self) -> &[i64] {
-        self.on_device()
-            .map(Array::shape)
-            .or(self.on_host().map(Tensor::shape))
-            .expect("a datum is in at least one place")
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.on_device()
-            .map(Array::dtype)
-            .or(self.on_host().map(Tensor::dtype))
-            .expect("a datum is in at least one place")
-    }
-}
 
 /// A ticket from the [`Binder`](super::Binder) that a [`Frame`] redeems for a `T`.
 pub struct Operand<T>(usize, PhantomData<T>);
@@ -105,6 +44,7 @@ pub trait RunBody {
     fn keep(&self, _: &Array) {}
 }
 
+#[derive(Clone)]
 pub enum Entry {
     Array(Array),
     Ints(Vec<i64>),

@@ -57,6 +57,8 @@ pub struct Lowering {
     pub host: Option<Evaluate>,
     /// The operand whose bytes the results may share.
     pub view_of: Option<usize>,
+    /// The results are containers that hold on to the operands.
+    pub holds_operands: bool,
     /// Operands, each with the output that is that operand with some elements replaced.
     pub updates: Vec<(usize, usize)>,
     pub bodies: Vec<BoundBody>,
@@ -70,6 +72,7 @@ impl Lowering {
             build,
             host: None,
             view_of: None,
+            holds_operands: false,
             updates: Vec::new(),
             bodies: Vec::new(),
         }
@@ -79,6 +82,11 @@ impl Lowering {
     /// them with [`Frame::host`]. `None` leaves the node to MLX, which also reports any error.
     pub fn or_on_host(self, evaluate: impl Fn(&Frame) -> Option<Tensor> + 'static) -> Self {
         Self { host: Some(Box::new(evaluate)), ..self }
+    }
+
+    /// Declares that the result is a container, which keeps the operands' bytes alive.
+    pub fn holding_operands(self) -> Self {
+        Self { holds_operands: true, ..self }
     }
 
     /// Declares that `output` is `operand` with some elements replaced, so the plan may let MLX write
@@ -94,13 +102,7 @@ pub trait Results {
     fn into_data(self) -> Vec<Datum>;
 }
 
-impl Results for Array {
-    fn into_data(self) -> Vec<Datum> {
-        vec![self.into()]
-    }
-}
-
-impl Results for Tensor {
+impl<T: Into<Datum>> Results for T {
     fn into_data(self) -> Vec<Datum> {
         vec![self.into()]
     }

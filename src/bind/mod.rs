@@ -4,10 +4,13 @@
 
 mod attribute;
 mod binder;
+mod datum;
 mod frame;
 mod lowering;
+mod on_cpu;
 pub mod types;
 
 pub use binder::{Bind, Binder, Rules};
-pub use frame::{BodyOperand, Datum, Entry, Frame, Operand, RunBody};
+pub use datum::Datum;
+pub use frame::{BodyOperand, Entry, Frame, Operand, RunBody};
 pub use lowering::{Bound, BoundBody, Lowering, Need, Preparation, Source};

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use half::{bf16, f16};
 
 use super::shape::{self, Shape};
 use super::{DType, Tensor};
@@ -65,7 +66,51 @@ impl ByteSource for Joined {
     }
 }
 
+/// A constant in another float type, which is converted only when it is read.
+struct Converted {
+    source: Arc<Constant>,
+    to: DType,
+}
+
+impl ByteSource for Converted {
+    fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        ensure!(
+            bytes.len() == self.source.size() * self.to.size(),
+            "the constant's size does not match its shape"
+        );
+        let source = self.source.load()?;
+        match (source.dtype(), self.to) {
+            (DType::F32, DType::F16) => {
+                convert(&source, bytes, |x| f16::from_f32(f32::from_le_bytes(x)).to_le_bytes())
+            }
+            (DType::F16, DType::F32) => {
+                convert(&source, bytes, |x| f16::from_le_bytes(x).to_f32().to_le_bytes())
+            }
+            (DType::BF16, DType::F32) => {
+                convert(&source, bytes, |x| bf16::from_le_bytes(x).to_f32().to_le_bytes())
+            }
+            (from, to) => bail!("a constant cannot be converted from {from} to {to}"),
+        }
+        Ok(())
+    }
+}
+
+fn convert<const FROM: usize, const TO: usize>(
+    source: &Tensor,
+    bytes: &mut [u8],
+    f: impl Fn([u8; FROM]) -> [u8; TO],
+) {
+    for (result, &element) in bytes.as_chunks_mut().0.iter_mut().zip(source.bytes().as_chunks().0) {
+        *result = f(element);
+    }
+}
+
 impl Constant {
+    /// A half-precision constant as float32, or a float32 one as float16.
+    pub fn converted(source: Arc<Self>, to: DType) -> Self {
+        Self { dtype: to, shape: source.shape.clone(), source: Box::new(Converted { source, to }) }
+    }
+
     /// Parts of one type of whole bytes, whose other dimensions agree, joined along `axis`.
     pub fn joined(parts: Vec<Arc<Self>>, axis: usize) -> Self {
         let dtype = parts[0].dtype;
@@ -73,6 +118,14 @@ impl Constant {
         shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
         let runs = shape[..axis].iter().product::<i64>() as usize;
         Self { dtype, shape, source: Box::new(Joined { parts, runs }) }
+    }
+
+    /// One that owns its bytes.
+    pub fn copied(&self) -> Result<Self> {
+        let mut bytes = vec![0; self.dtype.packed_size(self.size())];
+        self.source.read(&mut bytes)?;
+        let source = Box::new(Tensor::from_bytes(DType::U8, &[bytes.len() as i64], bytes)?);
+        Ok(Self { dtype: self.dtype, shape: self.shape.clone(), source })
     }
 
     pub fn size(&self) -> usize {

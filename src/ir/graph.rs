@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Constant, DType, Shape, Tensor};
+use anyhow::Result;
+
+use super::{Constant, DType, Shape, Size, Tensor};
 
 /// An index into [`Graph::values`].
 pub type ValueId = usize;
@@ -17,11 +19,13 @@ pub struct Graph {
     pub outputs: Vec<ValueId>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Value {
     pub name: String,
     /// `None` unless the value is known to be a numeric or boolean tensor.
     pub dtype: Option<DType>,
+    /// For a sequence or an optional of numeric tensors, their type.
+    pub contains: Option<DType>,
     pub constant: Option<Arc<Constant>>,
     /// What the model says, with -1 for symbolic sizes. It is often absent or wrong, so it serves
     /// only where ONNX defines a result by it.
@@ -39,6 +43,8 @@ pub struct Node {
     pub inputs: Vec<Option<ValueId>>,
     pub outputs: Vec<Option<ValueId>>,
     pub attributes: Vec<(String, Attribute)>,
+    /// The host computes it with MLX's CPU kernels, because the device lacks a type.
+    pub is_for_the_host: bool,
 }
 
 #[derive(Clone)]
@@ -51,6 +57,8 @@ pub enum Attribute {
     Strings(Vec<String>),
     Tensor(Tensor),
     Body(Arc<Body>),
+    /// Only rewrites make these. Their tensors are numbered as the node's inputs are.
+    Sizes(Vec<Size>),
     /// A kind that no operator here reads, such as a sparse or string tensor.
     Other,
 }
@@ -61,6 +69,13 @@ pub struct Body {
     pub graph: Graph,
     /// Values of the enclosing graph. Constants are not among them: both graphs hold those.
     pub captures: Vec<ValueId>,
+}
+
+impl Value {
+    /// The type of a tensor's elements, or of those of a container's tensors.
+    pub fn element_dtype(&self) -> Option<DType> {
+        self.dtype.or(self.contains)
+    }
 }
 
 impl Node {
@@ -110,6 +125,22 @@ impl Graph {
             counts[value] += 1;
         }
         counts
+    }
+
+    /// Replaces each constant, in bodies too.
+    pub fn replace_constants(
+        &mut self,
+        replace: &mut impl FnMut(&Arc<Constant>) -> Result<Arc<Constant>>,
+    ) -> Result<()> {
+        for constant in self.values.iter_mut().filter_map(|value| value.constant.as_mut()) {
+            *constant = replace(constant)?;
+        }
+        for (_, attribute) in self.nodes.iter_mut().flat_map(|node| &mut node.attributes) {
+            if let Attribute::Body(body) = attribute {
+                Arc::make_mut(body).graph.replace_constants(replace)?;
+            }
+        }
+        Ok(())
     }
 
     /// Drops the nodes that no output depends on.

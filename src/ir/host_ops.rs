@@ -49,6 +49,12 @@ impl Tensor {
         })
     }
 
+    /// One entry of the first axis, which must have it.
+    pub fn row(&self, index: usize) -> Result<Self> {
+        let length = self.bytes().len() / self.shape()[0] as usize;
+        Self::from_bytes(self.dtype(), &self.shape()[1..], self.bytes()[index * length..][..length].to_vec())
+    }
+
     pub fn slice(&self, spans: &[Span]) -> Result<Self> {
         self.select(&spans.iter().map(|span| span.len).collect::<Shape>(), |index| {
             spans.iter().zip(index).map(|(span, at)| span.start + at * span.step).collect()
@@ -97,9 +103,24 @@ impl Tensor {
     ) -> Option<Self> {
         let shape =
             operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape())).ok()?;
-        let full: Vec<_> = operands.iter().map(|one| one.broadcast_to(&shape).ok()).collect::<Option<_>>()?;
-        let columns: Vec<Vec<_>> = full.iter().map(|one| one.numbers().collect()).collect();
-        let results = (0..full[0].size()).map(|at| f(std::array::from_fn(|operand| columns[operand][at])));
-        Self::new(dtype, &shape, results.collect::<Option<Vec<_>>>()?).ok()
+        let count = shape::element_count(&shape).ok()?;
+        // Only an operand that is neither whole nor a single element needs laying out.
+        let spread = |one: &Self| (![1, count].contains(&one.size())).then(|| one.broadcast_to(&shape));
+        let spread = operands.map(spread);
+        let mut full = operands;
+        for (operand, spread) in full.iter_mut().zip(&spread) {
+            if let Some(spread) = spread {
+                *operand = spread.as_ref().ok()?;
+            }
+        }
+        let mut bytes = Vec::with_capacity(count * dtype.size());
+        for at in 0..count {
+            let element = |one: &Self| {
+                let size = one.dtype().size();
+                one.dtype().decode(&one.bytes()[at % one.size() * size..][..size])
+            };
+            dtype.encode(f(full.map(element))?, &mut bytes);
+        }
+        Self::from_bytes(dtype, &shape, bytes).ok()
     }
 }

@@ -6,12 +6,14 @@ mod graph;
 mod host_ops;
 pub mod minifloat;
 pub mod shape;
+mod size;
 mod tensor;
 
 pub use constant::{ByteSource, Constant};
 pub use dtype::{DType, Number};
 pub use graph::{Attribute, Body, Graph, Node, Value, ValueId};
 pub use shape::Shape;
+pub use size::{Size, SizeOperator};
 pub use tensor::Tensor;
 
 /// A caught panic as an error.

@@ -73,6 +73,14 @@ impl Tensor {
         self.numbers().map(Number::to_f64).collect()
     }
 
+    pub fn is_finite(&self) -> bool {
+        if self.dtype == DType::F32 {
+            // Weights are large, and this is many times faster than decoding each.
+            return self.bytes.as_chunks().0.iter().all(|&bytes| f32::from_le_bytes(bytes).is_finite());
+        }
+        self.numbers().all(|number| number.to_f64().is_finite())
+    }
+
     pub fn reshape(&self, target: &[i64]) -> Result<Self> {
         Ok(Self { shape: shape::reshaped(&self.shape, target)?, ..self.clone() })
     }

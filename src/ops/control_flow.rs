@@ -4,16 +4,16 @@ use crate::bind::BodyOperand;
 use crate::ir::Graph;
 use crate::ops::prelude::*;
 
-const TENSORS_ONLY: &str = "Tensors only, and every node in its bodies must be supported";
+const WHOLE_BODIES: &str = "Every node in its bodies must be supported";
 
 pub const OPERATORS: &[Operator] = &[
-    op("If", 1.., branch).limits(TENSORS_ONLY),
-    op("Loop", 1.., repeat).limits(TENSORS_ONLY),
+    op("If", 1.., branch).limits(WHOLE_BODIES),
+    op("Loop", 1.., repeat).limits(WHOLE_BODIES),
     op("Scan", 8.., |node| if node.version() == 8 { batched_scan(node) } else { scan(node) })
-        .limits(TENSORS_ONLY),
+        .limits(WHOLE_BODIES),
 ];
 
-fn single(values: &[i64], what: &str) -> Result<i64> {
+pub fn single(values: &[i64], what: &str) -> Result<i64> {
     values
         .iter()
         .copied()
@@ -42,7 +42,7 @@ struct Slices {
     dtype: DType,
     /// The shape that the model declares for a slice, which is all there is after no iteration.
     declared: Shape,
-    arrays: Vec<Array>,
+    slices: Vec<Datum>,
 }
 
 impl Slices {
@@ -52,25 +52,42 @@ impl Slices {
         let new = |&output: &usize| {
             let value = &body.values[output];
             let declared = value.declared_shape.iter().flatten().map(|&dim| dim.max(0)).collect();
-            Some(Self { dtype: value.dtype?, declared, arrays: Vec::new() })
+            Some(Self { dtype: value.dtype?, declared, slices: Vec::new() })
         };
         outputs.iter().map(new).collect::<Option<_>>().context("a scan output is not a numeric tensor")
     }
 
     fn push_each(frame: &Frame, all: &mut [Self], results: Vec<Datum>) -> Result<()> {
         for (slices, result) in all.iter_mut().zip(results) {
-            let slice = result.array()?.unsqueeze(0)?;
-            frame.bodies.keep(&slice);
-            slices.arrays.push(slice);
+            if let (Some(array), None) = (result.on_device(), result.on_host()) {
+                frame.bodies.keep(array);
+            }
+            slices.slices.push(result);
         }
         Ok(())
     }
 
     fn stack(&self) -> Result<Array> {
-        if self.arrays.is_empty() {
+        let Some(first) = self.slices.first() else {
             return Array::full(&[&[0], &*self.declared].concat(), self.dtype, 0);
+        };
+        let differing = self.slices.iter().find(|slice| slice.shape() != first.shape());
+        if let Some(other) = differing {
+            bail!("cannot join slices of shapes {:?} and {:?}", first.shape(), other.shape());
         }
-        Array::concat(&self.arrays.iter().collect_vec(), 0)
+        let mut parts = Vec::new();
+        for run in self.slices.chunk_by(|a, b| a.on_host().is_some() && b.on_host().is_some()) {
+            let dims = [&[run.len() as i64], first.shape()].concat();
+            parts.push(match run[0].on_host() {
+                Some(tensor) => {
+                    let bytes =
+                        run.iter().filter_map(Datum::on_host).flat_map(Tensor::bytes).copied().collect_vec();
+                    Array::from_bytes(tensor.dtype(), &dims, &bytes)?
+                }
+                None => run[0].array()?.reshape(&dims)?,
+            });
+        }
+        Array::concat(&parts.iter().collect_vec(), 0)
     }
 }
 
@@ -159,10 +176,19 @@ impl Scanner {
             sequences.iter().all(|sequence| sequence.shape().first() == Some(&length)),
             "the scan inputs differ in length"
         );
+        let read = |sequence: &Array| {
+            let has_small_rows = sequence.size() <= Tensor::SMALL * length as usize;
+            (sequence.is_on_host() && has_small_rows).then(|| sequence.read_back()).transpose()
+        };
+        let on_host: Vec<_> = sequences.iter().map(read).try_collect()?;
         let mut scans = self.empty.clone();
         for step in 0..length {
-            for (sequence, &backward) in sequences.iter().zip(&self.backward) {
-                states.push(row(sequence, if backward != 0 { length - 1 - step } else { step })?.into());
+            for ((sequence, on_host), &backward) in sequences.iter().zip(&on_host).zip(&self.backward) {
+                let index = if backward != 0 { length - 1 - step } else { step };
+                states.push(match on_host {
+                    Some(tensor) => tensor.row(index as usize)?.into(),
+                    None => row(sequence, index)?.into(),
+                });
             }
             states = frame.run(&self.body, states)?;
             Slices::push_each(frame, &mut scans, states.split_off(self.states.len()))?;
@@ -194,7 +220,7 @@ fn scan(node: &mut Binder) -> Bound {
         )?;
         for ((mut slices, &axis), &prepend) in scans.into_iter().zip(&output_axes).zip(&prepends) {
             if prepend != 0 {
-                slices.arrays.reverse();
+                slices.slices.reverse();
             }
             results.push(slices.stack()?.move_axis(0, axis)?.into());
         }

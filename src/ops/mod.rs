@@ -8,8 +8,10 @@ mod math;
 mod ml;
 mod nn;
 mod operator;
+mod panels;
 mod prelude;
 mod quant;
+mod sequence;
 mod signal;
 mod tensor;
 mod transformer;
@@ -21,6 +23,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 pub use common::REWRITTEN;
 pub use fused::attention::AttendInput;
+pub use tensor::slice::span as slice_span;
 
 use self::operator::Operator;
 use crate::bind::Bind;
@@ -43,7 +46,9 @@ const FAMILIES: &[&[Operator]] = &[
     ml::lookup::OPERATORS,
     ml::preprocess::OPERATORS,
     ml::svm::OPERATORS,
+    ml::trees::OPERATORS,
     nn::activation::OPERATORS,
+    nn::causal_conv::OPERATORS,
     nn::channel_norm::OPERATORS,
     nn::conv::OPERATORS,
     nn::deform_conv::OPERATORS,
@@ -52,9 +57,13 @@ const FAMILIES: &[&[Operator]] = &[
     nn::pool::OPERATORS,
     nn::rms_norm::OPERATORS,
     nn::rnn::cells::OPERATORS,
-    quant::int8::OPERATORS,
+    quant::float_weights::OPERATORS,
+    quant::int8_conv::OPERATORS,
+    quant::int8_matmul::OPERATORS,
     quant::nbits::OPERATORS,
     quant::qdq::OPERATORS,
+    quant::qlinear::OPERATORS,
+    sequence::OPERATORS,
     signal::OPERATORS,
     tensor::data_dependent::OPERATORS,
     tensor::gather::OPERATORS,
@@ -68,9 +77,15 @@ const FAMILIES: &[&[Operator]] = &[
     transformer::attention::group_query::OPERATORS,
     transformer::attention::multi_head::OPERATORS,
     transformer::attention::onnx::OPERATORS,
+    transformer::attention::packed::OPERATORS,
+    transformer::attention::paged::OPERATORS,
     transformer::embedding::OPERATORS,
     transformer::kv_cache::OPERATORS,
-    transformer::moe::OPERATORS,
+    transformer::linear_attention::gates::OPERATORS,
+    transformer::linear_attention::operator::OPERATORS,
+    transformer::linear_attention::packed::OPERATORS,
+    transformer::moe::mixture::OPERATORS,
+    transformer::rotary::multimodal::OPERATORS,
     transformer::rotary::operators::OPERATORS,
     vision::grid::OPERATORS,
     vision::nms::OPERATORS,

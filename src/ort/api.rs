@@ -95,7 +95,13 @@ pub(super) fn quietly(body: impl FnOnce()) {
 }
 
 /// A session's log in the host.
+#[derive(Clone)]
 pub struct Logger(pub(super) *const OrtLogger);
+
+// SAFETY: the host's loggers take messages from any thread, and outlive the session's providers.
+unsafe impl Send for Logger {}
+// SAFETY: as above.
+unsafe impl Sync for Logger {}
 
 impl Logger {
     pub fn warn(&self, message: &str) {

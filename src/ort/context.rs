@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use anyhow::{Context as _, Result, ensure};
 use ort_sys::{OrtKernelContext, OrtValue};
 
-use crate::ir::{DType, Shape};
+use crate::ir::{DType, Shape, Tensor, shape};
 
 pub struct Context(pub(super) *mut OrtKernelContext);
 
@@ -35,7 +35,7 @@ pub(super) fn element_type(code: i32) -> Option<DType> {
 ///
 /// `value` and its bytes must outlive `'a`.
 pub(super) unsafe fn tensor<'a>(value: *const OrtValue) -> Result<Input<'a>> {
-    ensure!(!value.is_null(), "the host passed no tensor");
+    ensure!(!value.is_null() && get!(HasValue(value) -> 0i32)? != 0, "the host passed no tensor");
     let mut code = 0i32;
     let mut dims = ptr::null();
     let mut rank = 0;
@@ -48,6 +48,25 @@ pub(super) unsafe fn tensor<'a>(value: *const OrtValue) -> Result<Input<'a>> {
     unsafe {
         let memory = if size == 0 { &[] } else { slice::from_raw_parts(data.cast(), size) };
         Ok(Input { dtype, shape: (0..rank).map(|axis| *dims.add(axis)).collect(), memory })
+    }
+}
+
+/// # Safety
+///
+/// `value` must be alive.
+pub(super) unsafe fn copy_of(value: *const OrtValue) -> Result<Tensor> {
+    // SAFETY: as documented.
+    unsafe { tensor(value) }?.to_tensor()
+}
+
+impl Input<'_> {
+    pub fn to_tensor(&self) -> Result<Tensor> {
+        let mut bytes: Vec<u8> = self.memory.iter().map(Cell::get).collect();
+        if self.dtype.bits() < 8 {
+            let packed = mem::replace(&mut bytes, vec![0; shape::element_count(&self.shape)?]);
+            self.dtype.unpack(&packed, &mut bytes);
+        }
+        Tensor::from_bytes(self.dtype, &self.shape, bytes)
     }
 }
 
@@ -64,6 +83,12 @@ impl Context {
         let value = get!(KernelContext_GetInput(self.0, index) -> ptr::null::<OrtValue>())?;
         // SAFETY: inputs live as long as the context.
         unsafe { tensor(value) }
+    }
+
+    /// The size of each input, or zero if it is not a tensor.
+    pub fn input_bytes(&self) -> Result<Vec<usize>> {
+        let count = get!(KernelContext_GetInputCount(self.0) -> 0usize)?;
+        Ok((0..count).map(|index| self.input(index).map_or(0, |input| input.memory.len())).collect())
     }
 
     /// The output's buffer, which the first call allocates unless the caller bound one.

@@ -61,10 +61,12 @@ unsafe extern "C" fn get_capability<P: Provider>(
         let provider = unsafe { &(*ep.cast::<Ep<P>>()).provider };
         let mut importer = Importer::default();
         let (offer, handles) = importer.offer(graph)?;
-        // Weights are copied at compile time, so the host can free its own.
-        let options =
-            OrtNodeFusionOptions { ort_version_supported: API_VERSION, drop_constant_initializers: true };
-        for group in provider.claim(&offer)? {
+        // The host can free its own weights if ours are copied at compile time.
+        let options = OrtNodeFusionOptions {
+            ort_version_supported: API_VERSION,
+            drop_constant_initializers: !provider.takes_weights_as_inputs(),
+        };
+        for group in provider.claim(offer)? {
             let nodes: Vec<_> = group.iter().map(|&index| handles[index]).collect();
             // SAFETY: the nodes belong to the offered graph.
             check(unsafe {

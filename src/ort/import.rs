@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ort_sys::{
-    OrtGraph, OrtNode, OrtOpAttr, OrtOpAttrType, OrtTensorTypeAndShapeInfo, OrtTypeInfo, OrtValue,
-    OrtValueInfo,
+    OrtGraph, OrtNode, OrtOpAttr, OrtOpAttrType, OrtOptionalTypeInfo, OrtSequenceTypeInfo,
+    OrtTensorTypeAndShapeInfo, OrtTypeInfo, OrtValue, OrtValueInfo,
 };
 
 use super::api::{api, text};
-use super::context::{element_type, tensor};
+use super::context::{copy_of, element_type};
 use super::{Offer, initializer};
-use crate::ir::{Attribute, Body, Constant, DType, Graph, Node, Shape, Tensor, Value, ValueId, shape};
+use crate::ir::{Attribute, Body, Constant, DType, Graph, Node, Shape, Tensor, Value, ValueId};
 
 /// Imports the graphs of one callback. Their constants can be read until it is dropped.
 #[derive(Default)]
@@ -61,7 +61,15 @@ impl Importer {
             let mut scope = outer.scope(graph);
             scope.add_node(parent_node)?;
             scope.graph.outputs = scope.graph.nodes[0].writes().collect();
-            parent = Some(scope.graph);
+            // A node that gives the model a sequence will be refused, so its body stands alone.
+            let mut gives_a_container = false;
+            for info in list!(Node_GetNumOutputs, Node_GetOutputs, parent_node)? {
+                if !info.is_null() && get!(ValueInfo_IsGraphOutput(info) -> false)? {
+                    let value = scope.value(info)?;
+                    gives_a_container |= scope.graph.values[value].contains.is_some();
+                }
+            }
+            parent = (!gives_a_container).then_some(scope.graph);
         }
         Ok((Offer { graph: offered, taken, parent }, nodes))
     }
@@ -82,7 +90,10 @@ impl Scope<'_> {
         if let Some(&id) = self.ids.get(&name) {
             return Ok(id);
         }
-        let (dtype, declared) = tensor_type(info)?;
+        // The host fails this call for a value whose type it could not infer.
+        let type_info = get!(GetValueInfoTypeInfo(info) -> null::<OrtTypeInfo>()).unwrap_or(null());
+        let (dtype, declared) = tensor_type(type_info)?;
+        let contains = contained_type(type_info)?;
         let mut constant = None;
         if let Some(dtype) = dtype
             && get!(ValueInfo_IsConstantInitializer(info) -> false)?
@@ -96,7 +107,7 @@ impl Scope<'_> {
             }
             constant = self.importer.constants.get(&name).cloned();
         }
-        Ok(self.add_value(Value { name, dtype, constant, declared_shape: declared }))
+        Ok(self.add_value(Value { name, dtype, contains, constant, declared_shape: declared }))
     }
 
     fn add_value(&mut self, value: Value) -> ValueId {
@@ -127,7 +138,7 @@ impl Scope<'_> {
             version: get!(Node_GetSinceVersion(handle) -> 0i32)?.try_into().unwrap_or(0),
             inputs: self.optional_values(&list!(Node_GetNumInputs, Node_GetInputs, handle)?)?,
             outputs: self.optional_values(&list!(Node_GetNumOutputs, Node_GetOutputs, handle)?)?,
-            attributes: Vec::new(),
+            ..Node::default()
         };
         if node.name.is_empty() {
             let first_output = node.writes().next();
@@ -157,8 +168,19 @@ impl Scope<'_> {
         let inputs = list!(Graph_GetNumInputs, Graph_GetInputs, handle)?;
         let mut defined =
             [inputs.clone(), list!(Graph_GetNumInitializers, Graph_GetInitializers, handle)?].concat();
+        let outputs = list!(Graph_GetNumOutputs, Graph_GetOutputs, handle)?;
+        let mut read = outputs.clone();
         for node in list!(Graph_GetNumNodes, Graph_GetNodes, handle)? {
+            read.extend(list!(Node_GetNumInputs, Node_GetInputs, node)?);
+            read.extend(list!(Node_GetNumImplicitInputs, Node_GetImplicitInputs, node)?);
             defined.extend(list!(Node_GetNumOutputs, Node_GetOutputs, node)?);
+        }
+        // The parent of an offered body does not know its graph's weights, but its bodies do.
+        let mut variable_names = HashSet::new();
+        for info in read.into_iter().filter(|info| !info.is_null()) {
+            if !get!(ValueInfo_IsConstantInitializer(info) -> false)? {
+                variable_names.insert(get_text!(GetValueInfoName(info))?);
+            }
         }
         let own_names =
             defined.into_iter().filter(|info| !info.is_null()).map(|info| get_text!(GetValueInfoName(info)));
@@ -171,7 +193,8 @@ impl Scope<'_> {
         let mut captures = Vec::new();
         for &outer in visible {
             let value = &self.graph.values[outer];
-            if !own_names.contains(&value.name) {
+            let is_needed = value.constant.is_some() || variable_names.contains(&value.name);
+            if is_needed && !own_names.contains(&value.name) {
                 let inner = scope.add_value(value.clone());
                 if value.constant.is_none() {
                     scope.graph.inputs.push(inner);
@@ -180,16 +203,14 @@ impl Scope<'_> {
             }
         }
         scope.add_nodes()?;
-        scope.graph.outputs = scope.values(&list!(Graph_GetNumOutputs, Graph_GetOutputs, handle)?)?;
+        scope.graph.outputs = scope.values(&outputs)?;
         Ok(Body { graph: scope.graph, captures })
     }
 }
 
 /// The element type if the value is a numeric tensor, and its shape if the graph states one.
-fn tensor_type(info: *const OrtValueInfo) -> Result<(Option<DType>, Option<Shape>)> {
+fn tensor_type(type_info: *const OrtTypeInfo) -> Result<(Option<DType>, Option<Shape>)> {
     const TENSOR: i32 = ort_sys::ONNXType::ONNX_TYPE_TENSOR as i32;
-    // The host fails this call for a value whose type it could not infer.
-    let type_info = get!(GetValueInfoTypeInfo(info) -> null::<OrtTypeInfo>()).unwrap_or(null());
     if type_info.is_null() || get!(GetOnnxTypeFromTypeInfo(type_info) -> 0i32)? != TENSOR {
         return Ok((None, None));
     }
@@ -200,6 +221,32 @@ fn tensor_type(info: *const OrtValueInfo) -> Result<(Option<DType>, Option<Shape
     let has_shape = unsafe { (api().TensorTypeAndShape_HasShape)(tensor) };
     Ok((element_type(get!(GetTensorElementType(tensor) -> 0i32)?), has_shape.then_some(dims)))
 }
+
+/// The element type if the value is a sequence or an optional of numeric tensors.
+fn contained_type(type_info: *const OrtTypeInfo) -> Result<Option<DType>> {
+    const SEQUENCE: i32 = ort_sys::ONNXType::ONNX_TYPE_SEQUENCE as i32;
+    const OPTIONAL: i32 = ort_sys::ONNXType::ONNX_TYPE_OPTIONAL as i32;
+    if type_info.is_null() {
+        return Ok(None);
+    }
+    let inner = match get!(GetOnnxTypeFromTypeInfo(type_info) -> 0i32)? {
+        SEQUENCE => {
+            let sequence = get!(CastTypeInfoToSequenceTypeInfo(type_info) -> null::<OrtSequenceTypeInfo>())?;
+            get!(GetSequenceElementType(sequence) -> null_mut::<OrtTypeInfo>())?
+        }
+        OPTIONAL => {
+            let optional = get!(CastTypeInfoToOptionalTypeInfo(type_info) -> null::<OrtOptionalTypeInfo>())?;
+            get!(GetOptionalContainedTypeInfo(optional) -> null_mut::<OrtTypeInfo>())?
+        }
+        _ => return Ok(None),
+    };
+    // SAFETY: both calls give a copy, which is released after its last use.
+    scopeguard::defer!(unsafe { (api().ReleaseTypeInfo)(inner) });
+    Ok(tensor_type(inner)?.0.or(contained_type(inner)?))
+}
+
+/// Most attributes fit in this many, and are read without an error, which may capture a slow backtrace.
+const USUAL_ATTRIBUTE_WORDS: usize = 16;
 
 /// `None` for a graph, which is listed apart.
 fn read_attribute(attribute: *const OrtOpAttr) -> Option<Attribute> {
@@ -219,10 +266,12 @@ fn read_attribute(attribute: *const OrtOpAttr) -> Option<Attribute> {
     let kind = KINDS.into_iter().find(|&kind| kind as i32 == code).unwrap_or(ORT_OP_ATTR_UNDEFINED);
     let bytes = || -> Result<Vec<u8>> {
         let mut size = 0;
-        // With no buffer, the call fails and reports the size that it needs.
-        let _ = ort!(ReadOpAttr(attribute, kind, null_mut(), 0, &mut size));
-        let mut words = vec![0u64; size.div_ceil(8)];
-        ort!(ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), size, &mut size))?;
+        let mut words = vec![0u64; USUAL_ATTRIBUTE_WORDS];
+        // With too small a buffer, the call fails and reports the size that it needs.
+        if ort!(ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), 8 * words.len(), &mut size)).is_err() {
+            words.resize(size.div_ceil(8), 0);
+            ort!(ReadOpAttr(attribute, kind, words.as_mut_ptr().cast(), size, &mut size))?;
+        }
         Ok(words.into_iter().flat_map(u64::to_ne_bytes).take(size).collect())
     };
     let ints = || {
@@ -253,14 +302,7 @@ fn read_attribute(attribute: *const OrtOpAttr) -> Option<Attribute> {
 fn read_tensor(attribute: *const OrtOpAttr) -> Result<Tensor> {
     let value = get!(OpAttr_GetTensorAttributeAsOrtValue(attribute) -> null_mut::<OrtValue>())?;
     // SAFETY: the value is ours, and is released only after its bytes are copied.
-    let copy = unsafe { tensor(value) }.and_then(|stored| {
-        let mut bytes: Vec<u8> = stored.memory.iter().map(std::cell::Cell::get).collect();
-        if stored.dtype.bits() < 8 {
-            let packed = std::mem::replace(&mut bytes, vec![0; shape::element_count(&stored.shape)?]);
-            stored.dtype.unpack(&packed, &mut bytes);
-        }
-        Tensor::from_bytes(stored.dtype, &stored.shape, bytes)
-    });
+    let copy = unsafe { copy_of(value) };
     // SAFETY: as above.
     unsafe { (api().ReleaseValue)(value) };
     copy

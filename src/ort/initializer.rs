@@ -107,3 +107,16 @@ pub(super) fn constant(
     let shape = unsafe { tensor(value) }?.shape;
     Ok(Constant { dtype, shape, source: Box::new(InHost { value, callback }) })
 }
+
+impl super::Context {
+    /// An input as a weight, which can be read while `call` is alive. That must end before the run does.
+    pub fn constant(&self, index: usize, call: Weak<()>) -> Result<Constant> {
+        let value = get!(KernelContext_GetInput(self.0, index) -> ptr::null::<OrtValue>())?;
+        let input = self.input(index)?;
+        Ok(Constant {
+            dtype: input.dtype,
+            shape: input.shape,
+            source: Box::new(InHost { value, callback: call }),
+        })
+    }
+}

@@ -3,6 +3,7 @@
 #[macro_use]
 mod api;
 
+mod container;
 mod context;
 mod ep;
 mod factory;
@@ -11,6 +12,7 @@ mod initializer;
 
 use anyhow::Result;
 pub use api::Logger;
+pub use container::Contained;
 pub use context::{Context, Input};
 pub use factory::{create_factory, release_factory};
 pub use ort_sys::OrtErrorCode as Code;
@@ -64,8 +66,10 @@ pub trait Provider: Sized + Sync {
     fn new(config: &[(String, String)], logger: &Logger) -> Result<Self, Failure>;
 
     /// Groups of node indices, each to be fused.
-    fn claim(&self, offer: &Offer) -> Result<Vec<Vec<usize>>>;
+    fn claim(&self, offer: Offer) -> Result<Vec<Vec<usize>>>;
 
+    /// Whether the host is to keep the weights, and pass them with each run.
+    fn takes_weights_as_inputs(&self) -> bool;
     /// Compiles each of the graphs. Their constants can be read only during the call.
     fn compile(&self, graphs: Vec<Graph>) -> Result<Vec<Self::Partition>>;
 

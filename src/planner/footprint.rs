@@ -7,7 +7,7 @@ use super::{Dataflow, Plan, ValueId};
 pub struct Sizes {
     /// The bytes of each value, or `None` where it depends on data that only a run has.
     pub values: Vec<Option<u64>>,
-    /// For each step, what it needs beside its results. A view that has to copy counts here.
+    /// For each step, what it needs beside its results.
     pub scratch: Vec<u64>,
 }
 
@@ -92,9 +92,7 @@ impl Plan {
             for &value in &step.writes {
                 match sizes.values[value] {
                     None => footprint.unknown_values += 1,
-                    Some(bytes) if self.roots[value] != value => {
-                        footprint.view_bytes += bytes.saturating_sub(scratch)
-                    }
+                    Some(bytes) if self.roots[value] != value => footprint.view_bytes += bytes,
                     Some(bytes) => {
                         ledger.allocate(value, bytes, index);
                         footprint.unreused_bytes += bytes;

@@ -13,7 +13,7 @@ impl Plan {
         };
         placement::assign(flow, &mut plan);
         let live_roots = lifetime::assign(flow, &mut plan);
-        cuts::assign(&live_roots, &mut plan);
+        cuts::assign(flow, &live_roots, &mut plan);
         plan
     }
 }

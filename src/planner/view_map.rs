@@ -24,6 +24,10 @@ impl ViewMap {
         self.sources.insert(view, source);
     }
 
+    pub fn remove(&mut self, view: ValueId) {
+        self.sources.remove(&view);
+    }
+
     pub fn is_view(&self, value: ValueId) -> bool {
         self.sources.contains_key(&value)
     }

@@ -4,7 +4,8 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::ir::Node;
-use crate::planner::{Buffer, Footprint};
+use crate::mlx::memory;
+use crate::planner::{Access, Buffer, Footprint};
 use crate::run::{NodeName, Program, RunLog};
 use crate::trace::Trace;
 
@@ -12,8 +13,15 @@ fn node(node: &NodeName) -> Value {
     json!({ "name": node.name, "op_type": node.op_type })
 }
 
+fn read_back(maker: &NodeName, reader: &NodeName) -> Value {
+    let mut facts = node(maker);
+    facts["needed_by"] = node(reader);
+    facts
+}
+
 pub fn refusal(trace: &Trace, refused: &Node, reason: &anyhow::Error) {
-    let node = node(&refused.into());
+    let mut node = node(&refused.into());
+    node["domain"] = if refused.domain.is_empty() { "ai.onnx" } else { &refused.domain }.into();
     trace.instant("refusal", json!({ "node": node, "reason": format!("{reason:#}") }));
 }
 
@@ -33,16 +41,25 @@ pub fn partition(trace: &Trace, number: usize, nodes: usize, program: &Program, 
 }
 
 fn read_backs(program: &Program) -> Vec<Value> {
-    let makers = program.plan().read_backs.iter().filter_map(|&value| program.step_that_writes(value));
-    let own = makers.map(|step| node(program.node(step)));
+    let own = program.plan().read_backs.iter().filter_map(|&value| {
+        let maker = program.step_that_writes(value)?;
+        let reader =
+            program.flow().steps.iter().position(|step| step.reads.contains(&(value, Access::Host)))?;
+        Some(read_back(program.node(maker), program.node(reader)))
+    });
     own.chain(program.bodies().flat_map(read_backs)).collect()
+}
+
+/// Whether a run may take well over its planned peak, however it is paced.
+pub fn is_lower_bound(program: &Program, footprint: Footprint) -> bool {
+    let has_bodies = program.bodies().next().is_some();
+    has_bodies || footprint.unknown_values > 0 || memory::hidden_scratch_matters(footprint.peak_bytes)
 }
 
 /// The memory plan at the sizes of a partition's first run, and where that run's steps were computed.
 pub fn first_run(trace: &Trace, number: usize, program: &Program, log: &RunLog) {
     let sizes = &log.sizes;
-    let flow = program.flow();
-    let plan = program.plan();
+    let (flow, plan) = &log.replanned();
     let timeline = plan.timeline(flow, sizes);
     let mut last_use = vec![0; flow.value_count];
     for (index, step) in flow.steps.iter().enumerate() {
@@ -72,11 +89,12 @@ pub fn first_run(trace: &Trace, number: usize, program: &Program, log: &RunLog) 
     let facts = json!({
         "partition": number,
         "peak_bytes": peak_bytes,
+        "is_lower_bound": is_lower_bound(program, timeline.footprint),
         "unreused_bytes": unreused_bytes,
         "view_bytes": view_bytes,
         "peak_node": timeline.step_bytes.iter().position(|&bytes| bytes == peak_bytes).map(|step| node(program.node(step))),
         "host_steps": log.host_steps,
-        "read_backs": log.read_backs.iter().map(node).collect_vec(),
+        "read_backs": log.read_backs.iter().map(|(maker, reader)| read_back(maker, reader)).collect_vec(),
         "step_bytes": timeline.step_bytes,
         "buffers": timeline.buffers.iter().map(buffer).collect_vec(),
     });

@@ -31,7 +31,9 @@ fn say(requested: bool, message: std::fmt::Arguments) {
 }
 
 pub fn refusal(config: &Config, node: &Node, reason: &anyhow::Error) {
-    say(config.claim_debug, format_args!("refused {node}: {reason:#}"));
+    let Node { name, domain, op_type, .. } = node;
+    let dot = if domain.is_empty() { "" } else { "." };
+    say(config.claim_debug, format_args!("refused node {name:?} ({domain}{dot}{op_type}): {reason:#}"));
 }
 
 pub fn claims(config: &Config, device: Device, groups: &[Vec<usize>], offered: usize) {
@@ -62,7 +64,7 @@ pub fn compiled(config: &Config, program: &Program, rewrites: &[&str]) {
     );
 }
 
-pub fn memory_plan(footprint: Footprint) {
+pub fn memory_plan(footprint: Footprint, is_lower_bound: bool) {
     let Footprint { peak_bytes, unreused_bytes, view_bytes, unknown_values } = footprint;
     say(
         true,
@@ -71,4 +73,5 @@ pub fn memory_plan(footprint: Footprint) {
              values of unknown size: {unknown_values}"
         ),
     );
+    say(is_lower_bound, format_args!("that peak is a lower bound, so measure peak_bytes too"));
 }

@@ -40,7 +40,8 @@ impl Observer {
         if self.verbose {
             let shapes = Some(run::input_shapes(program, context)?);
             if self.seen.logged_shapes.replace(shapes.clone()) != shapes {
-                log::memory_plan(run::measure(program, context)?);
+                let footprint = run::measure(program, context)?;
+                log::memory_plan(footprint, explain::is_lower_bound(program, footprint));
             }
         }
         let _capture = self.capture.as_ref().and_then(|request| request.start(context));

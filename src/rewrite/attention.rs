@@ -5,10 +5,10 @@
 use std::collections::HashMap;
 
 use super::Matcher;
-use crate::ir::{Attribute, DType, Graph, Node, Value, ValueId};
+use crate::ir::{Attribute, DType, Graph, Node, Size, Value, ValueId};
 use crate::ops::AttendInput::{self, *};
 
-/// Adding a fill this low to a score gives the fill, so that a choice can become a sum.
+/// A fill this low leaves its key no weight, so that a choice can become a boolean mask.
 const HIGHEST_FILL: f64 = -1e30;
 
 /// The node being put together.
@@ -17,6 +17,7 @@ struct Attend<'a> {
     graph: &'a Matcher<'a>,
     node: Node,
     divides: [i64; 3],
+    repeated_keys: Option<ValueId>,
 }
 
 impl Attend<'_> {
@@ -54,17 +55,19 @@ impl Attend<'_> {
         x
     }
 
-    /// `Reshape(Expand(Unsqueeze(x, 2)))`. Those nodes stay for their shapes, and are never evaluated.
+    /// `Reshape(Expand(Unsqueeze(x, 2)))`.
     fn unrepeated(&mut self, repeated: ValueId, inputs: [AttendInput; 2]) -> Option<ValueId> {
         let graph = self.graph;
-        let [expanded, _] = graph.producer(repeated)?.operands("Reshape")?;
-        let [widened, _] = graph.producer(expanded)?.operands("Expand")?;
+        let reshape =
+            graph.producer(repeated).filter(|node| node.attribute("allowzero").is_none_or(is_zero))?;
+        let [expanded, repeated_target] = reshape.operands("Reshape")?;
+        let [widened, expanded_target] = graph.producer(expanded)?.operands("Expand")?;
         let unsqueeze = graph.producer(widened).filter(|node| node.is_standard("Unsqueeze"))?;
         if graph.axes(unsqueeze)? != [2] {
             return None;
         }
-        self.set(inputs[0], expanded);
-        self.set(inputs[1], repeated);
+        self.set(inputs[0], expanded_target);
+        self.set(inputs[1], repeated_target);
         unsqueeze.inputs[0]
     }
 
@@ -75,7 +78,25 @@ impl Attend<'_> {
             return None;
         }
         let [keys] = node.operands("Transpose")?;
-        self.unrepeated(keys, [ExpandedKeys, RepeatedKeys])
+        let source = self.unrepeated(keys, [ExpandedKeys, RepeatedKeys])?;
+        self.repeated_keys = Some(keys);
+        Some(source)
+    }
+
+    /// `mask[:, :, :, :keys.shape[-2]]`, which would keep the repeated keys in the graph for their length.
+    fn untrimmed(&mut self, input: AttendInput) -> Option<()> {
+        let graph = self.graph;
+        let mask = self.node.inputs[input as usize]?;
+        let [start, end] = graph.bounds_on_fourth_axis(mask)?;
+        let [Size::Dim { tensor, axis: 2 | -2 }] = *graph.sizes(end)? else { return None };
+        if graph.lone(start)? != 0.0 || tensor != self.repeated_keys? {
+            return None;
+        }
+        let slice = graph.producer(mask)?;
+        let name = if matches!(input, Mask) { "mask_axis" } else { "condition_axis" };
+        self.attribute(name, Attribute::Int(graph.lone(slice.inputs[3]?)? as i64));
+        self.set(input, slice.inputs[0]?);
+        Some(())
     }
 
     fn choose(&mut self, condition: ValueId, keeps: bool, fill: f64) {
@@ -133,6 +154,7 @@ impl Attend<'_> {
         match graph.producer(mask).and_then(|node| node.operands("Where")).filter(hides) {
             Some([condition, ..]) if self.node.attribute("guarded").is_some() && !self.has(Condition) => {
                 self.choose(condition, true, f64::NEG_INFINITY);
+                self.attribute("adds_fill", Attribute::Int(1));
             }
             _ => self.set(Mask, mask),
         }
@@ -147,7 +169,7 @@ fn is_zero(attribute: &Attribute) -> bool {
 pub fn scaled_dot_product(graph: &Matcher, last: &Node) -> Option<Node> {
     let [weights, values] = last.operands("MatMul")?;
     let node = Node::rewritten("Attend", &[None; Ungrouped as usize + 1], []);
-    let mut attend = Attend { graph, node, divides: [0; 3] };
+    let mut attend = Attend { graph, node, divides: [0; 3], repeated_keys: None };
 
     // Softmax always works in at least float32, so casts to that and back change nothing.
     let uncast = |value| graph.inner(value).and_then(|node| node.operands("Cast")).map_or(value, |[x]| x);
@@ -174,6 +196,8 @@ pub fn scaled_dot_product(graph: &Matcher, last: &Node) -> Option<Node> {
     let mut attend = masked.or_else(|| attend.with_scores(logits))?;
     let values = attend.unrepeated(values, [ExpandedValues, RepeatedValues]).unwrap_or(values);
     attend.set(Values, values);
+    attend.untrimmed(Mask);
+    attend.untrimmed(Condition);
     attend.attribute("divides", Attribute::Ints(attend.divides.into()));
     attend.node.attributes.extend(softmax.attributes.iter().cloned());
     Some(Node { version: softmax.version, ..attend.node })

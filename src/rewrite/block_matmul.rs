@@ -1,4 +1,5 @@
-//! `x @ DequantizeLinear(weights)` with blocks along the summed axis, which MLX multiplies as they are.
+//! `x @ DequantizeLinear(weights)`, which MLX multiplies as they are. They have blocks along the summed axis,
+//! or are 8-bit with one scale for all or for each column.
 
 use super::Matcher;
 use crate::ir::{Attribute, Node, ValueId};
@@ -31,11 +32,22 @@ pub fn dequantized_weights(graph: &Matcher, last: &Node) -> Option<Node> {
         source = graph.producer(transposed)?;
         summed = 1 - summed;
     }
-    if !source.is_standard("DequantizeLinear") || ![summed, summed - 2].contains(&int(source, "axis", 1)) {
+    if source.op_type != "DequantizeLinear" {
         return None;
     }
     let zero_points = source.inputs.get(2).copied().flatten();
     let inputs = [Some(x), source.inputs[0], source.inputs[1], zero_points, bias];
+    let axis = int(source, "axis", 1);
+    if int(source, "block_size", 0) == 0 {
+        let scale = graph.constant(source.inputs[1]?)?;
+        let is_by_column = scale.shape.len() == 1 && [1 - summed, -1 - summed].contains(&axis);
+        let attributes = [("transB", Attribute::Int(summed))];
+        return (scale.size() == 1 || is_by_column)
+            .then(|| Node::rewritten("Int8Linear", &inputs, attributes));
+    }
+    if ![summed, summed - 2].contains(&axis) {
+        return None;
+    }
     let attributes =
         [("axis", Attribute::Int(summed)), ("block_size", Attribute::Int(int(source, "block_size", 0)))];
     Some(Node::rewritten("BlockMatMul", &inputs, attributes))

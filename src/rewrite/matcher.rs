@@ -1,6 +1,6 @@
 //! Questions that patterns ask of a graph. Each answers `None` for "no match".
 
-use crate::ir::{Attribute, Constant, DType, Graph, Node, ValueId};
+use crate::ir::{Attribute, Constant, DType, Graph, Node, Size, ValueId};
 use crate::ops::REWRITTEN;
 
 pub struct Matcher<'a> {
@@ -23,6 +23,12 @@ impl<'a> Matcher<'a> {
     /// compute it twice.
     pub fn inner(&self, value: ValueId) -> Option<&'a Node> {
         if self.uses[value] == 1 { self.producer(value) } else { None }
+    }
+
+    /// The nodes that read the value.
+    pub fn readers(&self, value: ValueId) -> impl Iterator<Item = &'a Node> {
+        let later = &self.graph.nodes[self.producers[value].unwrap_or(0)..];
+        later.iter().filter(move |node| node.reads().any(|read| read == value)).take(self.uses[value])
     }
 
     pub fn constant(&self, value: ValueId) -> Option<&'a Constant> {
@@ -73,7 +79,39 @@ impl<'a> Matcher<'a> {
                 && node.reads().all(|operand| self.follows_from_shapes(operand, depth + 1))
         };
         self.constant(value).is_some_and(|constant| constant.size() == 1)
-            || self.producer(value).is_some_and(|node| node.is_standard("Shape") || follows(node))
+            || self
+                .producer(value)
+                .is_some_and(|node| node.is_standard("Shape") || node.is_rewritten("Sizes") || follows(node))
+    }
+
+    /// The entries of a value that is shape arithmetic alone. Their tensors are numbered as the graph's values.
+    pub fn sizes(&self, value: ValueId) -> Option<Vec<Size>> {
+        let node = self.producer(value)?;
+        let Attribute::Sizes(sizes) = node.attribute("sizes")? else { return None };
+        let tensors: Vec<_> = node.reads().collect();
+        Some(sizes.iter().map(|size| size.renumbered(&mut |index| tensors[index])).collect())
+    }
+
+    /// Whether a size is the last dimension of `x`, provided that `x` has four.
+    pub fn is_last_of_four_dims(&self, size: &Size, x: ValueId) -> bool {
+        let &Size::Dim { tensor, axis: 3 | -1 } = size else { return false };
+        // ONNX Runtime takes the shape of a transpose from its input.
+        let keeps_last = |node: &Node| {
+            node.operands("Transpose") == Some([tensor])
+                && matches!(node.attribute("perm"), Some(Attribute::Ints(order)) if order.ends_with(&[3]))
+        };
+        tensor == x || self.producer(x).is_some_and(keeps_last)
+    }
+
+    /// The start and the end of a slice that takes every element between them, on the last of four axes alone.
+    pub fn bounds_on_fourth_axis(&self, slice: ValueId) -> Option<[ValueId; 2]> {
+        let node = self.producer(slice).filter(|node| node.is_standard("Slice"))?;
+        let input = |index: usize| node.inputs.get(index).copied().flatten();
+        let has_unit_steps = input(4).is_none_or(|steps| self.lone(steps) == Some(1.0));
+        if !has_unit_steps || !matches!(self.lone(input(3)?)?, 3.0 | -1.0) {
+            return None;
+        }
+        Some([input(1)?, input(2)?])
     }
 
     /// The axes that a node has as an attribute, or in newer opsets as a constant second input.

@@ -24,6 +24,10 @@ pub fn quantize_and_dequantize(graph: &Matcher, last: &Node) -> Option<Node> {
     }
     let codes = last.inputs[0]?;
     let first = graph.producer(codes).filter(|node| node.is_standard("QuantizeLinear"))?;
+    // Where the codes are needed anyway, they are less to read than the floats.
+    if graph.readers(codes).any(|reader| reader.is_rewritten("Int8Conv") || reader.is_rewritten("Int8Gemm")) {
+        return None;
+    }
     let x = first.inputs[0]?;
     let code_type = graph.dtype(codes)?;
     if !code_type.is_int() || graph.dtype(x)? != DType::F32 || graph.dtype(last.outputs[0]?)? != DType::F32 {

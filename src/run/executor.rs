@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 
+use super::io::outputs::copied_bytes;
 use super::log::RunLog;
 use super::pacer::Pacer;
 use super::program::Program;
@@ -12,7 +14,7 @@ use super::slot::Slot;
 use super::step::StepReport;
 use crate::bind::{Datum, RunBody};
 use crate::ir::{Tensor, ValueId};
-use crate::mlx::{self, Array};
+use crate::mlx::{self, Array, scheduler};
 use crate::planner::{Detach, InPlace, worth_detaching};
 
 /// What a partition's steps share with those of its bodies.
@@ -24,6 +26,14 @@ pub struct Run<'a, 'p> {
 impl<'a, 'p> Run<'a, 'p> {
     pub fn new(log: Option<&'a mut RunLog<'p>>) -> Self {
         Self { pacer: RefCell::new(Pacer::new()), log: log.map(RefCell::new) }
+    }
+
+    /// Makes room for the copies that will make the run's results row-major.
+    pub fn admit_outputs(&self, outputs: &[Datum]) -> Result<()> {
+        let arrays = || outputs.iter().filter_map(Datum::on_device).collect_vec();
+        let bytes = copied_bytes(outputs.iter());
+        self.log.iter().for_each(|log| log.borrow_mut().note_output_copies(bytes));
+        self.pacer.borrow_mut().make_room(bytes, false, arrays).map(drop)
     }
 
     /// Evaluates `results` and everything outstanding.
@@ -55,12 +65,26 @@ impl RunBody for Bodies<'_, '_, '_> {
         if self.programs[index].steps.is_empty() {
             self.run.pacer.borrow_mut().take_turns()?;
         }
+        // Iterations on small values then never need the device.
+        if self.programs[index].is_all_for_the_host {
+            for datum in &inputs {
+                read_if_small(datum)?;
+            }
+        }
         execute(&self.programs[index], inputs, self.run, &mut |_, _| Ok(()))
     }
 
     fn keep(&self, array: &Array) {
         self.run.pacer.borrow_mut().adopt(array.clone());
     }
+}
+
+/// Puts a small value on the host, if that takes no wait.
+fn read_if_small(datum: &Datum) -> Result<()> {
+    if datum.on_device().is_some_and(|array| array.is_on_host() && array.size() <= Tensor::SMALL) {
+        datum.tensor()?;
+    }
+    Ok(())
 }
 
 /// The slots at the start of a run.
@@ -72,9 +96,7 @@ pub fn initial_slots(program: &Program, inputs: Vec<Datum>) -> Result<Vec<Slot>>
         slots[value] = Slot::Live(datum);
     }
     for datum in program.plan.host_inputs.iter().filter_map(|&value| slots[value].datum()) {
-        if datum.on_device().is_some_and(|array| array.is_on_host() && array.size() <= Tensor::SMALL) {
-            datum.tensor()?;
-        }
+        read_if_small(datum)?;
     }
     Ok(slots)
 }
@@ -94,7 +116,10 @@ pub fn execute(
         let built = builder.build_from(
             next,
             &mut values.slots,
-            |bytes| run.pacer.borrow().has_room(bytes),
+            |bytes, effort| {
+                Ok(scheduler::quota().is_none_or(|quota| effort <= quota)
+                    && run.pacer.borrow().has_room(bytes)?)
+            },
             |slots| run.build_step(program, next, slots),
         )?;
         let steps = built.steps.clone();
@@ -138,7 +163,11 @@ impl<'a> Values<'a> {
     }
 
     fn unscheduled_arrays(&self) -> Vec<&Array> {
-        self.unscheduled.iter().filter_map(|&value| self.slots[value].array()).collect()
+        self.unscheduled
+            .iter()
+            .filter_map(|&value| self.slots[value].datum())
+            .flat_map(Datum::arrays)
+            .collect()
     }
 
     /// Has the pacer make room for what was just built. Returns whether it cut the graph before that.
@@ -147,7 +176,8 @@ impl<'a> Values<'a> {
         let updates = &self.program.plan.steps[built.steps.start].in_place;
         let must_follow = updates.iter().any(|update| update.after_readers);
         let label = &steps[built.steps.end - 1].label;
-        let is_cut = pacer.admit(label, built.bytes, must_follow, || self.unscheduled_arrays())?;
+        let is_cut =
+            pacer.admit(label, built.bytes, built.effort, must_follow, || self.unscheduled_arrays())?;
         if is_cut {
             self.unscheduled.clear();
         }

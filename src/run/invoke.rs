@@ -27,17 +27,14 @@ pub fn run(program: &Program, context: &Context, log: Option<&mut RunLog>) -> Re
             let _span = events::span("build");
             let inputs = pins.bind(&program.io, context, caller)?;
             let mut on_update = |update: &InPlace, result: &Datum| {
-                let Some(output) = program.flow.outputs.iter().position(|&value| value == update.result)
-                else {
-                    return Ok(());
-                };
-                pins.release_for_update(update.operand, result.shape(), || {
-                    context.output(output, result.shape())
-                })
+                let Some(&(input, output)) = program.io.updates.get(&update.operand) else { return Ok(()) };
+                pins.release_for_update(input, result.shape(), || context.output(output, result.shape()))
             };
             let results = executor::execute(program, inputs, &run, &mut on_update)?;
+            run.admit_outputs(&results)?;
             deliveries(program, context, results)
         })?;
+        Delivery::aim(&deliveries, pins.memories(), caller)?;
         run.finish(deliveries.iter().flat_map(Delivery::arrays).collect())?;
         let _span = events::span("copy outputs");
         Delivery::complete(deliveries)
@@ -49,7 +46,7 @@ fn deliveries<'a>(program: &Program, context: &'a Context, results: Vec<Datum>) 
     for (index, result) in results.into_iter().enumerate() {
         let (_, dtype) = program.outputs[index];
         let target = || context.output(index, result.shape());
-        let delivery = result.array().and_then(|array| Delivery::new(array, dtype, target));
+        let delivery = Delivery::new(&result, dtype, target);
         deliveries.push(delivery.with_context(|| program.maker_of(index))?);
     }
     Ok(deliveries)

@@ -5,24 +5,38 @@ use std::ptr;
 use super::program::Program;
 use super::slot::Slot;
 use super::step::{Fetch, NodeName, StepReport};
+use crate::bind::Datum;
 use crate::ir::{ValueId, shape};
-use crate::planner::Sizes;
+use crate::mlx::Array;
+use crate::planner::{Dataflow, Plan, Sizes};
 
 pub struct RunLog<'a> {
     program: &'a Program,
     /// The sizes of the steps that were built. Those of the others are unknown.
     pub sizes: Sizes,
+    /// The results of view operators that had to copy.
+    copies: Vec<ValueId>,
     /// How many steps the host computed, leaving out those of bodies.
     pub host_steps: usize,
-    /// The nodes whose results the host waited for, each once.
-    pub read_backs: Vec<NodeName>,
+    /// The nodes whose results the host waited for, each once, and the node that needed each.
+    pub read_backs: Vec<(NodeName, NodeName)>,
+}
+
+/// A container has bytes of its own only if a body made its elements.
+fn size_of_result(datum: &Datum, is_made_of_operands: bool) -> Option<u64> {
+    let bytes = match datum.dtype() {
+        Some(dtype) => shape::element_count(datum.shape()).ok()? * dtype.size(),
+        None if is_made_of_operands => 0,
+        None => datum.arrays().map(Array::nbytes).sum(),
+    };
+    Some(bytes as u64)
 }
 
 impl<'a> RunLog<'a> {
     pub fn new(program: &'a Program) -> Self {
         let sizes =
             Sizes { values: vec![None; program.flow.value_count], scratch: vec![0; program.steps.len()] };
-        Self { program, sizes, host_steps: 0, read_backs: Vec::new() }
+        Self { program, sizes, copies: Vec::new(), host_steps: 0, read_backs: Vec::new() }
     }
 
     /// The operands of a step that the host could not read without waiting for the device.
@@ -51,20 +65,40 @@ impl<'a> RunLog<'a> {
             return;
         }
         self.host_steps += usize::from(report.ran_on_host);
+        let allocations = report.work.allocations;
         let mut owned_bytes = 0;
         for value in program.steps[index].writes() {
             let Some(datum) = slots[value].datum() else { continue };
-            let Ok(count) = shape::element_count(datum.shape()) else { continue };
-            let bytes = (count * datum.dtype().size()) as u64;
+            let Some(bytes) = size_of_result(datum, program.bodies[index].is_empty()) else { continue };
             self.sizes.values[value] = Some(bytes);
-            if program.plan.roots[value] == value {
+            let is_view = program.plan.roots[value] != value;
+            let is_copy = is_view && allocations.total_bytes > 0;
+            if is_copy {
+                self.copies.push(value);
+            }
+            if is_copy || !is_view {
                 owned_bytes += bytes;
             }
         }
-        // Temporaries mostly reuse each other's buffers, so the largest stands for them all.
-        let allocations = report.work.allocations;
+        // Temporaries mostly reuse each other's buffers, so two of the largest stand for them all.
+        let temporaries = allocations.total_bytes.saturating_sub(owned_bytes);
         self.sizes.scratch[index] =
-            allocations.total_bytes.saturating_sub(owned_bytes).min(allocations.largest_bytes);
+            temporaries.min(2 * allocations.largest_bytes) + 2 * allocations.piece_bytes;
+    }
+
+    /// The program's flow and plan, with the views that turned out to be copies owning their bytes.
+    pub fn replanned(&self) -> (Dataflow, Plan) {
+        let mut flow = self.program.flow.clone();
+        self.copies.iter().for_each(|&copy| flow.views.remove(copy));
+        let plan = Plan::new(&flow);
+        (flow, plan)
+    }
+
+    /// Counts the copies that make a run's results row-major, which are all live after its last step.
+    pub(super) fn note_output_copies(&mut self, bytes: u64) {
+        if let Some(scratch) = self.sizes.scratch.last_mut() {
+            *scratch += bytes;
+        }
     }
 
     fn note_read_backs(
@@ -85,8 +119,8 @@ impl<'a> RunLog<'a> {
         }
         for step in steps {
             let node = &program.steps[step].node;
-            if !self.read_backs.contains(node) {
-                self.read_backs.push(node.clone());
+            if self.read_backs.iter().all(|(maker, _)| maker != node) {
+                self.read_backs.push((node.clone(), program.steps[index].node.clone()));
             }
         }
     }

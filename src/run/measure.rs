@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::executor::initial_slots;
 use super::io::inputs::Pins;
+use super::io::outputs::copied_bytes;
 use super::log::RunLog;
 use super::program::Program;
 use super::step::NoBodies;
@@ -23,8 +24,12 @@ pub fn measure(program: &Program, context: &Context) -> Result<Footprint> {
                 log.note(program, index, &slots, &report, &[]);
             }
         }
+        log.note_output_copies(copied_bytes(
+            program.flow.outputs.iter().filter_map(|&value| slots[value].datum()),
+        ));
         Ok(())
     };
     mlx::without_evaluating(|| CallerMemory::lend(build))?;
-    Ok(program.plan.footprint(&program.flow, &log.sizes))
+    let (flow, plan) = log.replanned();
+    Ok(plan.footprint(&flow, &log.sizes))
 }

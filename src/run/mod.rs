@@ -1,6 +1,8 @@
-//! Loading a bound graph and running it. Everything here happens on MLX's thread.
+//! Loading a bound graph and running it. All but the wait for admission happens on MLX's thread.
 
+mod admission;
 mod executor;
+mod forecast;
 mod invoke;
 mod io;
 mod log;
@@ -12,6 +14,7 @@ mod slot;
 mod step;
 mod weights;
 
+pub use forecast::{Forecast, Spent};
 pub use invoke::{input_shapes, run};
 pub use log::RunLog;
 pub use measure::measure;

@@ -8,9 +8,7 @@ use std::mem;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use crate::budget;
-use crate::mlx::memory::{self, Limit};
-use crate::mlx::{self, Array, Check, Ticket};
+use crate::mlx::{self, Array, Check, Effort, Ticket, memory, scheduler};
 
 /// Bytes of results in one evaluation, unless a single step has more.
 const WINDOW: u64 = 16 << 20;
@@ -26,6 +24,7 @@ type Raised = (Check, String);
 pub(super) struct Pacer {
     limit: Option<u64>,
     pending_bytes: u64,
+    pending_effort: Effort,
     pending_checks: Vec<Raised>,
     adopted: Vec<Array>,
     in_flight: Option<(Ticket, Vec<Raised>)>,
@@ -34,9 +33,9 @@ pub(super) struct Pacer {
 
 impl Pacer {
     pub fn new() -> Self {
-        let limit = budget::in_force(Limit::Memory).map(|bytes| bytes as u64);
         Self {
-            limit,
+            limit: memory::limit(),
+            pending_effort: Effort::default(),
             pending_bytes: 0,
             pending_checks: Vec::new(),
             adopted: Vec::new(),
@@ -52,12 +51,30 @@ impl Pacer {
         &mut self,
         label: &str,
         bytes: u64,
+        effort: Effort,
         must_follow: bool,
         live: impl FnOnce() -> Vec<&'a Array>,
     ) -> Result<bool> {
         let wanted = self.pending_bytes.saturating_add(bytes);
+        let is_full = bytes > 0 && (wanted > WINDOW || !self.is_brief(effort));
+        let is_cut = self.make_room(bytes, must_follow || is_full, live)?;
+        self.last_label.replace_range(.., label);
+        self.reserve(step_cost(bytes));
+        self.pending_effort = self.pending_effort + effort;
+        self.take_turns()?;
+        Ok(is_cut)
+    }
+
+    /// Hands `live` over if `must_cut`, or if `bytes` more would pass the memory limit, and then waits too.
+    /// Returns whether it was handed over.
+    pub fn make_room<'a>(
+        &mut self,
+        bytes: u64,
+        must_cut: bool,
+        live: impl FnOnce() -> Vec<&'a Array>,
+    ) -> Result<bool> {
         let over_limit = !self.has_room(bytes)?;
-        let cut = self.pending_bytes > 0 && (must_follow || over_limit || bytes > 0 && wanted > WINDOW);
+        let cut = self.pending_bytes > 0 && (must_cut || over_limit);
         if over_limit {
             self.wait()?;
         }
@@ -69,9 +86,6 @@ impl Pacer {
             // A GPU gives back an evaluation's buffers only some time after its results are ready.
             mlx::synchronize().with_context(|| self.last_node())?;
         }
-        self.last_label.replace_range(.., label);
-        self.reserve(step_cost(bytes));
-        self.take_turns()?;
         Ok(cut)
     }
 
@@ -87,11 +101,16 @@ impl Pacer {
 
     /// Lets other sessions run if this one has had its turn.
     pub fn take_turns(&mut self) -> Result<()> {
-        if mlx::turn_is_over() {
+        if scheduler::turn_is_over() {
             self.wait()?;
-            mlx::step_aside()?;
+            scheduler::step_aside()?;
         }
         Ok(())
+    }
+
+    /// Whether the next evaluation, with this added, would keep no small session waiting.
+    fn is_brief(&self, effort: Effort) -> bool {
+        scheduler::quota().is_none_or(|quota| self.pending_effort + effort <= quota)
     }
 
     /// Whether `bytes` more keep to the memory limit.
@@ -125,6 +144,7 @@ impl Pacer {
         self.wait()?;
         self.in_flight = Some((ticket, checks));
         self.pending_bytes = 0;
+        self.pending_effort = Effort::default();
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! A graph made ready to run: its steps, its loaded weights and its plan.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
@@ -19,6 +21,8 @@ pub struct Program {
     pub(super) flow: Dataflow,
     pub(super) plan: Plan,
     pub(super) io: IoPlan,
+    /// The host can compute every step, given small inputs.
+    pub(super) is_all_for_the_host: bool,
     /// It is `None` unless the program is to be compiled.
     pub(super) segments: Option<SegmentCache>,
 }
@@ -54,8 +58,9 @@ impl Program {
         let load_output = |&output: &usize| {
             let value = &graph.values[output];
             let source = value.constant.clone().map_or(Source::Value(output), Source::Constant);
-            let dtype =
-                value.dtype.with_context(|| format!("output {:?} is not a numeric tensor", value.name))?;
+            let dtype = value
+                .element_dtype()
+                .with_context(|| format!("output {:?} does not hold numeric tensors", value.name))?;
             anyhow::Ok((Fetch::load(&source, Need::Datum, weights)?, dtype))
         };
         let outputs = graph.outputs.iter().map(load_output).try_collect()?;
@@ -65,7 +70,17 @@ impl Program {
         let mut flow = dataflow(graph, &steps);
         flow.starts_on_host.extend(host_inputs);
         let plan = Plan::new(&flow);
-        Ok(Self { io: IoPlan::new(&flow, &plan), plan, steps, bodies, outputs, flow, segments: None })
+        let is_all_for_the_host = plan.steps.iter().all(|step| step.on_host);
+        Ok(Self {
+            io: IoPlan::new(graph, &flow, &plan),
+            plan,
+            steps,
+            bodies,
+            outputs,
+            flow,
+            is_all_for_the_host,
+            segments: None,
+        })
     }
 
     /// Has the segments that repeat compiled and replayed, in bodies too.
@@ -129,6 +144,8 @@ fn dataflow<'a>(graph: &Graph, steps: impl IntoIterator<Item = &'a Step>) -> Dat
         Fetch::Constant(datum) if datum.on_host().is_some() => host_constant,
         _ => device_constant,
     };
+    // What each container, or view of one, keeps alive. Whatever uses it uses those too.
+    let mut held: HashMap<ValueId, Vec<ValueId>> = HashMap::new();
     for step in steps {
         let mut reads = Vec::new();
         for (fetch, need) in step.operands.iter().flatten() {
@@ -139,12 +156,22 @@ fn dataflow<'a>(graph: &Graph, steps: impl IntoIterator<Item = &'a Step>) -> Dat
             };
             reads.extend(fetch.leaves().into_iter().map(|leaf| (value_of(leaf), access)));
         }
+        let used =
+            reads.iter().filter(|(_, access)| *access == Access::Data).map(|&(value, _)| value).collect_vec();
+        let elements = used.iter().filter_map(|value| held.get(value)).flatten().copied().collect_vec();
+        reads.extend(elements.iter().map(|&element| (element, Access::Data)));
         let operand = |index: usize| {
             step.operands[index].as_ref().map_or(device_constant, |(fetch, _)| value_of(fetch))
         };
         let writes = step.writes().collect_vec();
         if let Some(source) = step.lowering.view_of.map(operand) {
             writes.iter().for_each(|&view| flow.views.insert(view, source));
+        }
+        if step.lowering.holds_operands {
+            let all = used.into_iter().chain(elements).unique().collect_vec();
+            held.extend(step.writes().map(|container| (container, all.clone())));
+        } else if step.lowering.view_of.is_some() && !elements.is_empty() {
+            held.extend(step.writes().map(|view| (view, elements.clone())));
         }
         let update =
             |&(index, output): &(usize, usize)| Some((operand(index), (*step.outputs.get(output)?)?.0));

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
+use smallvec::{SmallVec, smallvec};
 
 use super::slot::Slot;
 use super::weights::Weights;
@@ -38,11 +39,11 @@ impl Fetch {
     }
 
     /// The values and constants that it is made of.
-    pub fn leaves(&self) -> Vec<&Self> {
+    pub fn leaves(&self) -> SmallVec<[&Self; 2]> {
         if let Self::Prepared(from, _) = self {
             from.iter().flat_map(Self::leaves).collect()
         } else {
-            vec![self]
+            smallvec![self]
         }
     }
 
@@ -133,7 +134,7 @@ impl Step {
         }
         let bodies = mem::take(&mut lowering.bodies);
         let output = |value: &Option<ValueId>| match *value {
-            Some(value) if uses[value] > 0 => Some((value, graph.values[value].dtype?)),
+            Some(value) if uses[value] > 0 => Some((value, graph.values[value].element_dtype()?)),
             _ => None,
         };
         let step = Self {
@@ -173,7 +174,7 @@ impl Step {
         for (index, output) in self.outputs.iter().enumerate() {
             let &Some((value, dtype)) = output else { continue };
             let result = results.get(index).with_context(|| format!("output {index} was not computed"))?;
-            let is_typed = result.dtype() == dtype.carrier();
+            let is_typed = result.dtype().is_none_or(|own| own == dtype.carrier());
             slots[value] =
                 Slot::Live(if is_typed { result.clone() } else { result.array()?.cast(dtype)?.into() });
         }
@@ -207,10 +208,11 @@ impl Step {
                 return Ok(None);
             }
             let datum = fetch.datum(slots)?;
-            let is_float = datum.dtype().is_float();
+            let Some(dtype) = datum.dtype() else { return Ok(None) };
             // An array that merely lies in the host's memory is taken only to spare a read-back.
-            let is_there = datum.on_host().is_some() || plan.feeds_host && !is_float && datum.is_at_hand();
-            if !is_there || !plan.host_takes(SizeClass::of(datum.dtype(), datum.shape())) {
+            let is_there =
+                datum.on_host().is_some() || plan.feeds_host && !dtype.is_float() && datum.is_at_hand();
+            if !is_there || !plan.host_takes(SizeClass::of(dtype, datum.shape())) {
                 return Ok(None);
             }
         }

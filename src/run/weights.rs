@@ -41,11 +41,14 @@ impl Weights {
     /// `None` if the source is not constant.
     pub(super) fn get(&mut self, source: &Source) -> Result<Option<Datum>> {
         let Some(key) = Key::of(source) else { return Ok(None) };
+        if let Some((_, datum)) = self.loaded.get(&key) {
+            return Ok(Some(datum.clone()));
+        }
         let mut datum = self.find_or_load(source)?;
         if let Some(array) = datum.on_device()
             && datum.on_host().is_none()
         {
-            datum = array.resident()?.into();
+            datum = array.resident()?.shared()?.into();
         }
         self.loaded.insert(key, (source.clone(), datum.clone()));
         Ok(Some(datum))

@@ -79,7 +79,7 @@ def with_special(*shape, seed=0):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "op", ["Cos", "Erf", "Exp", "Round", "Sigmoid", "Sin", "Tanh", "Relu", "LeakyRelu", "Gelu"]
+    "op", ["Atan", "Cos", "Erf", "Exp", "Round", "Sigmoid", "Sin", "Tanh", "Relu", "LeakyRelu", "Gelu"]
 )
 def test_unary(op, layout):
     x = with_special(3, 151, 157)
@@ -93,7 +93,12 @@ def test_sines_of_large_numbers():
         check_op("cpu", op, [x], want=[f32(function(x.astype(float)))])
 
 
-@pytest.mark.parametrize("op", ["Sin", "Tanh"])
+def test_arctangents_of_every_size_are_within_three_steps():
+    x = f32(np.concatenate([np.linspace(-3, 3, 60001), np.logspace(-37, 38, 5000)]))
+    np.testing.assert_array_max_ulp(compare("y = Atan(x)", x=x), f32(np.arctan(x.astype(float))), 3)
+
+
+@pytest.mark.parametrize("op", ["Atan", "Sin", "Tanh"])
 def test_odd_functions_keep_the_sign_of_zero(op):
     x = np.tile(f32([0.0, -0.0]), 200)
     np.testing.assert_array_equal(np.signbit(compare(f"y = {op}(x)", x=x)), np.signbit(x))
@@ -107,6 +112,20 @@ def test_binary(op, layout):
         compare(f"y = {op}(a, b)", layout, 0, a=a, b=b)
     with np.errstate(over="ignore"):
         compare(f"y = {op}(a, b)", layout, 0, a=a.astype(np.float16), b=a[1].astype(np.float16))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("call", ["And(a, b)", "Or(a, b)", "Xor(a, b)", "Equal(a, b)", "Not(a)"])
+def test_logic(call, layout):
+    for shape in [(3, 301, 307), (307,), (3, 301, 1), ()]:
+        compare(f"y = {call}", layout, 0, a=rand(3, 301, 307) > 0, b=rand(*shape, seed=1) > 0)
+
+
+@pytest.mark.parametrize("area", [1535, 1536, 3072, 5003])
+def test_a_channels_value_lasts_for_its_whole_plane(area):
+    """The kernel's blocks have 1,536 elements, and a function may write over its operand's."""
+    body = "c = Mul(scale, x) d = Sub(shift, c) y = Max(d, scale)"
+    compare(body, tolerance=0, x=rand(2, 5, area), scale=rand(5, 1), shift=rand(2, 5, 1, seed=1))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -216,7 +235,7 @@ def test_pools(layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("queries", "keys"), [(1, 301), (49, 49), (101, 131)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 301), (2, 7), (3, 200), (49, 49), (101, 131)])
 def test_attention(queries, keys, layout):
     parts = {"q": rand(2, 6, queries, 19), "k": rand(2, 2, keys, 19), "v": rand(2, 2, keys, 23)}
     parts["q"][0, 1, 0, 0] = np.nan
@@ -225,7 +244,9 @@ def test_attention(queries, keys, layout):
     keep[0, 0, -1] = False
     compare("y = Attention(q, k, v)", layout, **parts)
     compare("y = Attention<is_causal = 1>(q, k, v)", layout, **parts)
-    for mask in (keep, np.where(keep, rand(queries, keys), f32(-np.inf))):
+    # This hides whole blocks of keys before the first that is seen.
+    padding = np.broadcast_to(np.arange(keys) > keys * 0.8, (1, 1, queries, keys)).copy()
+    for mask in (keep, np.where(keep, rand(queries, keys), f32(-np.inf)), np.where(padding, 0, f32(-np.inf))):
         compare("y = Attention(q, k, v, mask)", layout, mask=mask, **parts)
 
 

@@ -203,6 +203,18 @@ def rotary():
     return node_model("RotaryEmbedding", inputs, constant=[1, 2], opset=23)
 
 
+def rotary_step(batch):
+    """The device computes the positions, so the host cannot make a lone one a scalar beforehand."""
+    cosines, sines = tables(20, 4)
+    graph = """g (float[B, 2, 1, 8] x, float[B, 1] times) => (y) {
+        whole = Round(times)
+        positions = Cast<to = 7>(whole)
+        y = RotaryEmbedding(x, cosines, sines, positions)
+    }"""
+    feed = {"x": rand(batch, 2, 1, 8), "times": np.full((batch, 1), 4.2, np.float32)}
+    return parse(graph, 23, cosines=cosines, sines=sines), feed
+
+
 def quantized_experts(width):
     def layer(outputs):
         return [pack(random_codes(4, 3, outputs, width), 4), rand(3, outputs, width // 32) / 40, None]
@@ -230,6 +242,14 @@ def attention_step(keys):
 def masked_attention(dtype):
     mask = rand(3, 3, dtype=dtype) if dtype == np.float32 else np.ones((3, 3), bool)
     return node_model("Attention", [*(rand(1, 2, 3, 8, seed=n) for n in range(3)), mask], opset=23)
+
+
+def attention_after(masking):
+    graph = f"""g (float[] q, float[] k, bool[] keep) => (float[] y) {{
+        scores = MatMul(q, k)  logits = {masking}  weights = Softmax(logits)  y = MatMul(weights, k)
+    }}"""
+    feed = {"q": rand(1, 2, 3, 8), "k": rand(1, 2, 8, 8), "keep": np.arange(8) < 5}
+    return parse(graph, fill=f32(-1e31)), feed
 
 
 def sum_of(count):
@@ -288,7 +308,7 @@ BOTH = ["metal", "cuda"]
 DETOURS = {
     "unsigned_strides": (BOTH, reversed_by, -1, 1),
     "partial_fft_group": (["metal"], lambda rows: node_model("DFT", [rand(rows, 22, 2)]), 1, 11),
-    "rope_offset_overrun": (BOTH, lambda _: rotary(), 0, None),
+    "rope_offset_overrun": (BOTH, rotary_step, 1, 2),
     "rope_keeps_strides": (["cuda"], lambda _: rotary(), 0, None),
     "middle_axis_scan": (BOTH, scanned, 1, 2),
     "printed_constants": (BOTH, scaled_by, 21, 2),
@@ -305,6 +325,7 @@ DETOURS = {
     "addmm_column_stride": (BOTH, gemm, 1, 3),
     "attention_cache_window": (["cuda"], attention_step, 256, 255),
     "mask_overflow": (BOTH, masked_attention, np.float32, bool),
+    "added_boolean_mask": (["cuda"], attention_after, "Where(keep, scores, fill)", "Add(scores, fill)"),
     "quantized_group_limit": (["cuda"], quantized_product, 128, 64),
 }
 

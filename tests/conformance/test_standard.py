@@ -1,7 +1,8 @@
 """The ONNX standard's own operator tests, as given, with weights, and without declared shapes.
 
-A case counts if it has NumPy's numeric types and the CPU provider passes it. It must then run wholly
-on MLX, unless expected_fallbacks.txt lists it; a listed case that does run there fails too.
+A case counts if it has NumPy's numeric types, in tensors, sequences or optionals, and the CPU provider
+passes it. It must then run wholly on MLX, unless expected_fallbacks.txt lists it; a listed case that does
+run there fails too.
 """
 
 import re
@@ -21,20 +22,29 @@ with warnings.catch_warnings():
     UNSEEDED = re.compile("bernoulli|random|multinomial|training_dropout(?!_zero_ratio)")
     CASES = {case.name: case for case in load_model_tests(kind="node") if not UNSEEDED.search(case.name)}
 
-LINES = Path(__file__).with_name("expected_fallbacks.txt").read_text().splitlines()
-FALLBACKS = {name: devices for name, *devices in (line.split() for line in LINES if line and line[0] != "#")}
+
+def listed_fallbacks():
+    lines = Path(__file__).with_name("expected_fallbacks.txt").read_text().splitlines()
+    return {name: devices for name, *devices in (line.split() for line in lines if line and line[0] != "#")}
+
+
+FALLBACKS = listed_fallbacks()
 
 
 # A little below what the CPU provider passes, which changes with its version.
 LEAST_COUNTED = 1480
 
 
-def numeric(values):
-    """The values as arrays, or `None` unless all are NumPy's numeric tensors."""
-    arrays = [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
-    if not all(isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in arrays):
+def numeric(value):
+    """An array, `None` for an empty optional, or a list of those. Raises `TypeError` for other types."""
+    if value is None:
         return None
-    return [np.asarray(array) for array in arrays]
+    if isinstance(value, list | tuple):
+        return [numeric(element) for element in value]
+    array = onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+    if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biuf":
+        raise TypeError(type(array))
+    return np.asarray(array)
 
 
 def forms(model, feed):
@@ -44,17 +54,24 @@ def forms(model, feed):
     weighted.CopyFrom(model)
     weighted.ir_version = max(model.ir_version, 4)
     names = [value.name for value in model.graph.input]
-    weighted.graph.initializer.extend(onnx.numpy_helper.from_array(feed[name], name) for name in names[1:])
-    del weighted.graph.input[1:]
-    yield weighted, {name: feed[name] for name in names[:1]}
+    weights = [name for name in names[1:] if isinstance(feed[name], np.ndarray)]
+    weighted.graph.initializer.extend(onnx.numpy_helper.from_array(feed[name], name) for name in weights)
+    del weighted.graph.input[:]
+    weighted.graph.input.extend(value for value in model.graph.input if value.name not in weights)
+    yield weighted, {name: feed[name] for name in names if name not in weights}
     shapeless.CopyFrom(model)
     for value in (*shapeless.graph.input, *shapeless.graph.output, *shapeless.graph.value_info):
-        value.type.tensor_type.ClearField("shape")
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
     yield shapeless, feed
 
 
 def compare(got, want, case):
     for a, b in zip(got, want, strict=True):
+        if not isinstance(b, np.ndarray):
+            assert (a is None) == (b is None)
+            compare(a or [], b or [], case)
+            continue
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         if a.dtype.kind == "f":
             slack = 4 * float(np.finfo(a.dtype).eps)
@@ -67,8 +84,9 @@ def compare(got, want, case):
 
 def counted_forms(case):
     """Each form that the CPU provider passes, with its feed and its answer."""
-    inputs, want = map(numeric, case.data_sets[0])
-    if inputs is None or want is None:
+    try:
+        inputs, want = numeric(case.data_sets[0])
+    except TypeError:
         return
     given = dict(zip((value.name for value in case.model.graph.input), inputs, strict=False))
     for model, feed in forms(case.model, given):

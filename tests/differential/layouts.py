@@ -210,6 +210,22 @@ def lookup(draw):
     return "LabelEncoder", [x], node | {"domain": "ai.onnx.ml", "domain_opset": 2}
 
 
+def recurrent(draw):
+    op, gates = draw.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+    steps, batch, inputs, hidden = draw.dims(SMALL, SMALL, RAGGED[:8], RAGGED[:8])
+    x = draw.floats(steps, batch, inputs, dtype=np.float32)
+    weights = [draw.floats(2, gates * hidden, size, dtype=np.float32) / 4 for size in (inputs, hidden)]
+    return op, [x, *weights], {"hidden_size": hidden, "direction": "bidirectional"}
+
+
+def moments(draw):
+    """A small gain keeps the result well conditioned where a broadcast makes a channel constant."""
+    x = draw.floats(*draw.dims(SMALL, RAGGED, LONG), dtype=np.float32)
+    running = [draw.floats(x.shape[1], dtype=np.float32) for _ in range(2)]
+    gains = [np.full(x.shape[1], 1e-3, np.float32), running[0]]
+    return "BatchNormalization", [x, *gains, *running], {"training_mode": 1, "outputs": 3}
+
+
 FAMILIES = [
     matmul,
     gemm,
@@ -229,6 +245,8 @@ FAMILIES = [
     quantized_matmul,
     experts,
     lookup,
+    recurrent,
+    moments,
 ]
 
 

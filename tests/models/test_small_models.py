@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
+from ort_mlx.cli.explain import suggested_limit
 from support.harness import (
     assert_close,
     counting,
@@ -69,13 +70,14 @@ def test_minilm_keeps_to_its_planned_peak_under_a_memory_limit(minilm, device, t
     """
     free = in_new_process(run, {"ANSWER": str(tmp_path / "free")})
     planned = int(re.search(r"memory plan: peak (\d+)", free.stderr)[1])
-    limit = int(free.stdout.split()[0]) + 3 * planned // 2
+    limit = suggested_limit(int(free.stdout.split()[0]), planned)
     limited = in_new_process(
         run, {"ANSWER": str(tmp_path / "limited"), "ONNXRUNTIME_EP_MLX_MEMORY_LIMIT_BYTES": str(limit)}
     )
     weights, peak = map(int, limited.stdout.split())
     print(f"planned {planned}, measured {peak - weights}")
-    assert weights + planned / 1.5 <= peak <= limit
+    # The plan has a buffer for each node, and the CPU fuses an activation into its product.
+    assert planned / (2 if device == "cpu" else 1.5) <= peak - weights <= 1.2 * planned
     built, replayed = np.load(tmp_path / "limited.npy")
     np.testing.assert_array_equal(built, np.load(tmp_path / "free.npy")[0])
     # The limit changes which steps are replayed together, and a GPU rounds a fused kernel differently.

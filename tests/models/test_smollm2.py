@@ -2,55 +2,26 @@
 
 import functools
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime_genai as og
 import pytest
 
-import ort_mlx
-from ort_mlx.cli.model import clear_accuracy_levels
-from support import zoo
+from support import genai, zoo
 from support.decoding import Decoding
-from support.harness import MLX, counting, cpu_session, mlx_session
+from support.harness import counting, cpu_session, mlx_session
 
+folder = zoo.smollm2_genai_exact
 pytestmark = pytest.mark.models
 STORY = "Once upon a time, in a small village by the sea, there lived an old fisherman who knew the tides. "
 
 
 @functools.cache
-def folder(precision):
-    """At the builder's accuracy level the CPU provider would round activations to 8 bits."""
-    built = zoo.smollm2_genai(precision)
-
-    def copy_with_exact_activations(target):
-        shutil.copytree(built, target, dirs_exist_ok=True)
-        model = onnx.load(target / "model.onnx", load_external_data=False)
-        clear_accuracy_levels(model)
-        onnx.save(model, target / "model.onnx")
-
-    return built if precision == "fp32" else zoo.cached(f"{built.name}-exact", copy_with_exact_activations)
-
-
-@functools.cache
-def register():
-    og.disable_telemetry_events()
-    og.register_execution_provider_library(MLX, ort_mlx.library_path())
-
-
-@functools.cache
 def genai_model(precision, device=None):
-    register()
-    config = og.Config(str(folder(precision)))
-    config.clear_providers()
-    if device:
-        config.append_provider(MLX)
-        config.set_provider_option(MLX, "device", device)
-    return og.Model(config)
+    return genai.genai_model(folder(precision), device)
 
 
 @pytest.mark.parametrize("precision", ["int4", "fp32"])

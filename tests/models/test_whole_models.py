@@ -12,7 +12,18 @@ import pytest
 from tokenizers import Tokenizer
 
 from support import zoo
-from support.harness import assert_close, check, counting, cpu_session, f32, i64, mlx_session, rand, tokens
+from support.harness import (
+    assert_close,
+    check,
+    counting,
+    cpu_session,
+    eager_and_replayed,
+    f32,
+    i64,
+    mlx_session,
+    rand,
+    tokens,
+)
 
 pytestmark = pytest.mark.models
 
@@ -51,11 +62,12 @@ def test_minilm(device, model, tolerance):
     check_without_waiting(model(), device, tokens(1, 9), tokens(3, 40), tolerance=tolerance)
 
 
-def test_minilm_int8(device):
+@pytest.mark.parametrize("model", [zoo.minilm_int8, zoo.minilm_fused_int8])
+def test_minilm_int8(device, model):
     """Rounding activations to 8 bits amplifies float noise, so embeddings are compared by direction."""
     # Without this, the CPU provider's sums saturate on processors that lack VNNI.
-    reference = cpu_session(zoo.minilm_int8(), {"session.x64quantprecision": "1"})
-    session = mlx_session(zoo.minilm_int8(), device)
+    reference = cpu_session(model(), {"session.x64quantprecision": "1"})
+    session = mlx_session(model(), device)
     for feed in (tokens(1, 9), tokens(3, 40)):
         with counting() as moved:
             got, want = (
@@ -63,6 +75,49 @@ def test_minilm_int8(device):
             )
         assert cosines(got.sum(1), want.sum(1)).min() > 0.99
         assert moved["read_backs"] == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [(zoo.minilm, "float16"), (zoo.minilm_fused, "float16"), (zoo.minilm_float16, "float32")],
+)
+def test_minilm_in_another_precision(device, model, precision):
+    session = mlx_session(model(), device, precision=precision)
+    reference = cpu_session(zoo.minilm())
+    for feed in (tokens(1, 9), tokens(3, 40)):
+        for (got,) in eager_and_replayed(session, feed):
+            assert cosines(got, reference.run(None, feed)[0]).min() > 0.999
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_resnet_int8(device, form):
+    session = mlx_session(zoo.resnet18_int8(form), device)
+    reference = cpu_session(zoo.resnet18_int8(form), {"session.x64quantprecision": "1"})
+    for feed in ({"image": rand(1, 3, 224, 224)}, {"image": rand(2, 3, 97, 130)}):
+        with counting() as moved:
+            got, want = (one.run(None, feed)[0] for one in (session, reference))
+        # All the logits are far below zero, which would make any two of them look alike.
+        assert cosines(got - want.mean(), want - want.mean()).min() > 0.99
+        assert moved["read_backs"] == 0
+
+
+def test_mobilenet(device):
+    check_without_waiting(zoo.mobilenet_v2(), device, {"image": rand(1, 3, 224, 224)}, tolerance=1e-3)
+
+
+def test_text_detector(device):
+    check_without_waiting(zoo.text_detector(), device, {"x": rand(1, 3, 96, 128)}, tolerance=1e-3)
+
+
+def test_diacritizer(device):
+    letters = np.random.default_rng(0).integers(1, 30, (1, 45))
+    feed = {"char_inputs": letters, "diac_inputs": letters * 0, "input_lengths": i64([45])}
+    check(zoo.diacritizer(), device, feed, tolerance=1e-3)
+
+
+def test_silero_vad(device):
+    feed = {"input": rand(1, 576) / 8, "state": rand(2, 1, 128) / 8, "sr": i64(16000)}
+    check(zoo.silero_vad(), device, feed, tolerance=1e-3)
 
 
 def test_resnet(device):

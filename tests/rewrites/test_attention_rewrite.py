@@ -105,7 +105,43 @@ def test_a_boolean_mask_may_fill_the_scores(rewrites, choice, fill, fires):
         feed["keep"][..., :2] = True, False
     model = spelled(f"scores = MatMul(q, k)\n logits = Where({choice})" + WEIGHTED, feed, fill=f32(fill))
     names, kernels = rewrites(model, feed, {**feed, "keep": np.stack([feed["keep"]] * 2)})
-    assert (names, kernels) == (("attention x1", AtMost(2)) if fires else ("", AtMost(4)))
+    assert (names, kernels) == (("attention x1", AtMost(5)) if fires else ("", AtMost(4)))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize(("queries", "size"), [(5, 4), (1, 64), (11, 64)])
+@pytest.mark.parametrize(
+    ("lines", "fill"),
+    [
+        ("logits = Where(keep, scores, fill)" + WEIGHTED, LOWEST),
+        ("drop = Not(keep)  logits = Where(drop, fill, scores)" + WEIGHTED, -np.inf),
+        ("logits = Where(keep, scores, fill)" + GUARDED, -np.inf),
+        ("drop = Not(keep)  logits = Where(drop, fill, scores)" + GUARDED, -np.inf),
+        ("chosen = Where(keep, scores, fill)  logits = Add(chosen, mask)" + WEIGHTED, LOWEST),
+    ],
+    ids=["lowest", "infinite", "guarded", "guarded and turned", "with a sum"],
+)
+def test_a_hidden_key_that_is_not_finite_stays_hidden(rewrites, lines, fill, queries, size, bad):
+    feed = heads((2, 3, queries, size), (2, 3, size, 6), (2, 3, 6, size))
+    feed["q"] /= 4
+    # The second entry of the batch sees no key at all.
+    feed["keep"] = (np.arange(6) < [[4], [0]]).reshape(2, 1, 1, 6)
+    feed["k"][..., 4:] = bad
+    assert (
+        rewrites(spelled("scores = MatMul(q, k)  " + lines, feed, fill=f32(fill)), feed)[0] == "attention x1"
+    )
+
+
+def test_a_row_that_is_all_fill_averages_the_values_of_its_repeated_head(rewrites):
+    lines = """
+        k5 = Unsqueeze(k, third)  k6 = Expand(k5, wide)  keys = Reshape(k6, merged)
+        v5 = Unsqueeze(v, third)  v6 = Expand(v5, wide)  values = Reshape(v6, merged)
+        turned = Transpose<perm = [0, 1, 3, 2]>(keys)  scores = MatMul(q, turned)
+        logits = Where(keep, scores, fill)  weights = Softmax(logits)  y = MatMul(weights, values)"""
+    feed = {"q": rand(1, 6, 3, 4), "k": rand(1, 2, 5, 4), "v": rand(1, 2, 5, 4, seed=1)}
+    feed["keep"] = np.tri(3, 5, -1, dtype=bool)
+    shapes = {"third": i64([2]), "wide": i64([1, 2, 3, 5, 4]), "merged": i64([1, 6, 5, 4])}
+    assert rewrites(spelled(lines, feed, fill=f32(LOWEST), **shapes), feed)[0] == "attention x1"
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

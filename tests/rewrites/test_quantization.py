@@ -117,3 +117,35 @@ def test_a_quantized_convolution_adds_two_kernels_to_a_float_one(rewrites):
         "quantization round trip x2",
         AtMost(4 + 2),
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("per_column", [False, True])
+@pytest.mark.parametrize(
+    ("product", "axis", "kernels"),
+    [
+        ("y = MatMul(x, weights)", 1, 1),
+        ("turned = Transpose(weights)  y = MatMul(x, turned)", 0, 1),
+        ("y = Gemm(x, weights, bias)", -1, 2),
+        ("y = Gemm<transB = 1>(x, weights, bias)", 0, 2),
+    ],
+)
+def test_a_product_with_dequantized_weights(rewrites, dtype, per_column, product, axis, kernels):
+    graph = (
+        f"g (float[] x) => (float[] y) {{ weights = DequantizeLinear<axis = {axis}>(w, s, z)  {product} }}"
+    )
+    shape = [19] if per_column else []
+    weights = {"w": codes(*((19, 96) if axis == 0 else (96, 19)), dtype=dtype), "bias": rand(19)}
+    model = parse(
+        graph, s=f32(np.abs(rand(*shape)) / 900), z=np.asarray(codes(*shape, dtype=dtype)), **weights
+    )
+    feeds = ({"x": rand(rows, 96)} for rows in (35, 1, 0))
+    assert rewrites(model, *feeds) == ("quantized product x1", AtMost(kernels))
+
+
+def test_scales_along_the_summed_axis_are_not_taken_for_the_columns(rewrites):
+    graph = (
+        "g (float[] x) => (float[] y) { weights = DequantizeLinear<axis = 0>(w, s)  y = MatMul(x, weights) }"
+    )
+    model = parse(graph, w=codes(32, 32, dtype=np.uint8), s=rand(32) / 900)
+    assert rewrites(model, {"x": rand(3, 32)})[0] == ""

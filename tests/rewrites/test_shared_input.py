@@ -84,3 +84,16 @@ def test_a_matrix_that_is_used_twice_is_held_once():
     session = mlx_session(parse(graph, **weights), "cpu_as_gpu")
     assert ort_mlx.memory_stats()["active_bytes"] - before < 2.1 * weights["w"].nbytes
     del session
+
+
+@pytest.mark.parametrize(("rows", "products"), [(1, 1), (2, 3)])
+def test_many_layers_on_one_vector_are_one_product(rows, products):
+    weights = {f"w{n}": rand(DEPTH, 8, seed=n) for n in range(12)}
+    lines = " ".join(f"y{name} = Gemm(x, {name})" for name in weights)
+    outputs = ", ".join(f"y{name}" for name in weights)
+    model = parse(f"g (float[{rows}, {DEPTH}] x) => ({outputs}) {{ {lines} }}", **weights)
+    feed = {"x": rand(rows, DEPTH)}
+    session = check(model, "cpu_as_gpu", feed, tolerance=1e-4)
+    with counting() as work:
+        session.run(None, feed)
+    assert work["kernels"] == products

@@ -38,7 +38,7 @@ def rows(*counts):
 @pytest.mark.parametrize("option", ["auto", "on", "off"])
 def test_a_shape_is_compiled_the_second_time_and_a_replay_counts_its_kernels(device, option):
     work = run_all(parse(LAYER, w=rand(8, 8)), device, rows(2, 3, 2, 2, 3, 3, 2), compile=option)
-    is_on = option == "on" or (option == "auto" and device != "cpu")
+    is_on = option != "off"
     assert work["retraces"] == [0, 0, is_on, 0, is_on, 0, 0]
     assert 0 < work["kernels"][0] <= 3
     assert work["kernels"] == work["kernels"][:1] * 7

@@ -5,7 +5,7 @@ import pytest
 
 import ort_mlx
 from support.decoding import HEAD_SIZE, KEY_HEADS, VOCABULARY, Decoding, small_decoder
-from support.harness import assert_close, counted_when_borrowed, counting, cpu_session, mlx_session
+from support.harness import assert_close, counting, cpu_session, mlx_session
 
 ROW_BYTES = 4 * KEY_HEADS * HEAD_SIZE
 # A capacity and an offset in a page, by how new rows reach the buffer where Metal's rules apply.
@@ -80,9 +80,7 @@ def cost_of_a_step(layers, form, capacity, offset, tokens=300):
     with counting() as moved:
         logits = decoding.step([[5]])
     moved["cache_bytes"] = moved["copied_bytes"] - logits.nbytes - decoding.mask.nbytes - 8
-    is_copied = moved["cache_bytes"] > tokens * ROW_BYTES
-    wrapped = () if is_copied else decoding.caches.values()
-    peak = ort_mlx.memory_stats()["peak_bytes"] - resting - counted_when_borrowed(*wrapped)
+    peak = ort_mlx.memory_stats()["peak_bytes"] - resting
     return moved | {"peak_bytes": peak}
 
 
@@ -102,8 +100,8 @@ def test_a_step_never_pays_for_the_capacity(form, cache, rows):
     capacity, offset = SHARED[cache]
     small, large = (cost_of_a_step(2, form, capacity + more, offset) for more in (0, 1 << 16))
     assert small["cache_bytes"] == 4 * rows * ROW_BYTES
-    # GroupQueryAttention says how few rows it uses, so those are copied and Metal wraps nothing.
-    assert large["cache_bytes"] == 4 * (302 if form == "packed" else rows) * ROW_BYTES
+    # Attention says how few rows it uses, so those are copied and Metal wraps nothing.
+    assert large["cache_bytes"] == 4 * 302 * ROW_BYTES
     assert (small["evaluations"], small["read_backs"]) == (large["evaluations"], 0)
     assert large["peak_bytes"] < 4096 * ROW_BYTES
 

@@ -58,7 +58,7 @@ def test_memory_statistics_do_not_wait_for_a_run():
     # No step of this run steps aside, so statistics that came in its turn would show it ended.
     seen = measured(
         script("""
-        session = mlx_session(parse("g (float[N, N] x) => (float[N, N] y) { y = MatMul(x, x) }"), "cpu")
+        session = mlx_session(parse("g (float[N, N] x) => (y) { p = MatMul(x, x) y = Softmax(p) }"), "cpu")
         thread = threading.Thread(target=session.run, args=(None, {"x": rand(2048, 2048)}))
         thread.start()
         seen = 0

@@ -11,7 +11,6 @@ import ort_mlx
 from support.harness import (
     BACKEND,
     assert_close,
-    counted_when_borrowed,
     counting,
     cpu_session,
     i64,
@@ -34,14 +33,13 @@ def active_bytes():
 
 
 def peak_of(session, feed):
-    """Over a first run, one that traces and one that replays, less the caller's own memory."""
+    """Over a first run, one that traces and one that replays."""
     before = active_bytes()
     ort_mlx.reset_peak_memory()
     for _ in range(3):
         session.run(None, feed)
     assert active_bytes() - before < 4096
-    borrowed = counted_when_borrowed(*(array for array in feed.values() if array.nbytes >= 64 << 10))
-    return ort_mlx.memory_stats()["peak_bytes"] - before - borrowed
+    return ort_mlx.memory_stats()["peak_bytes"] - before
 
 
 def late_buffers(device):
@@ -109,7 +107,8 @@ def test_small_views_do_not_keep_their_large_roots_alive(device):
     model = parse(graph, zero=i64([0]), four=i64([4]))
     session = mlx_session(model, device)
     feed = {"v0": rand(4 * MIB)}
-    assert peak_of(session, feed) <= (4 + late_buffers(device)) * feed["v0"].nbytes
+    # The heads and the buffers' alignment take a few bytes beside the roots.
+    assert peak_of(session, feed) <= (4 + late_buffers(device)) * feed["v0"].nbytes + 1024
     assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
 
 
@@ -180,6 +179,10 @@ def test_external_weights_are_held_once_while_loading(device, tmp_path):
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     with (tmp_path / "weights").open("wb") as file:
         file.truncate(layers * size)
+        # Equal weights would be held only once.
+        for n in range(layers):
+            file.seek(n * size)
+            file.write(bytes([n]))
     growth = measured(f"""
         idle = resident_bytes()
         session = mlx_session({str(tmp_path / "model.onnx")!r}, {device!r})

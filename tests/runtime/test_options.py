@@ -1,5 +1,7 @@
+import onnxruntime as ort
 import pytest
 
+import ort_mlx
 from support.harness import BACKEND, assert_close, cpu_session, open_session, parse, placement, rand
 
 MODEL = parse("""
@@ -20,6 +22,27 @@ def test_exclude_takes_operator_types_and_node_names(device, exclude, expected):
     assert_close(session.run(None, {"x": rand(5)}), cpu_session(MODEL).run(None, {"x": rand(5)}))
 
 
+def test_python_takes_lists_booleans_and_paths(tmp_path):
+    session = open_session(MODEL, exclude=["first", "Add"], compile=True, verbose=False, trace=tmp_path / "t")
+    assert placement(session) == (1, ["Add", "Relu"]) and (tmp_path / "t").exists()
+
+
+def test_an_exclusion_that_matches_nothing_warns_once(capfd):
+    branch = "() => (float[] u) { u = Sin(x) }"
+    choice = f"If<then_branch = t {branch}, else_branch = e {branch}>(c)"
+    model = parse(f"g (float[N] x, bool c) => (float[] y) {{ a = {choice} [last] y = Neg(a) }}")
+    options = ort.SessionOptions()
+    ort_mlx.append_to_session_options(options, {"exclude": "Sin,Sine,If"})
+    ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+    (warning,) = (line for line in capfd.readouterr().err.splitlines() if "exclude" in line)
+    assert 'exclude names "Sine", but no operator or node' in warning
+
+
+def test_python_gives_a_bad_options_message_first():
+    with pytest.warns(RuntimeWarning, match='^device .* is "tpu"'):
+        ort_mlx.append_to_session_options(ort.SessionOptions(), {"device": "tpu"})
+
+
 def test_provider_options_come_before_session_config_and_that_before_the_environment(monkeypatch):
     monkeypatch.setenv("ONNXRUNTIME_EP_MLX_EXCLUDE", "Relu")
     assert placement(open_session(MODEL))[1] == ["Relu"]
@@ -37,6 +60,7 @@ def test_provider_options_come_before_session_config_and_that_before_the_environ
         ({}, {"cache_limit_bytes": "32MiB"}, "ep.mlx.cache_limit_bytes, .*_MLX_CACHE_LIMIT_BYTES.*33554432"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_bad_option_fails_the_session_and_says_what_is_valid(config, options, message):
     with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*{message}"):
         open_session(MODEL, config, **options)
@@ -68,9 +92,15 @@ def test_claim_debug_gives_each_refusal_a_reason_on_one_line(capfd):
     open_session(model, device="cpu_as_gpu", claim_debug=1)
     assert {line.split("] ", 1)[1] for line in capfd.readouterr().err.splitlines()} == {
         r'refused node "a \"root\"\n%s" (Sqrt): float64 is not supported on the GPU',
-        'refused node "copy" (Identity): input "s" is not known to be a numeric tensor',
+        'refused node "copy" (Identity): "s" is not known to hold numeric tensors',
         'refused node "join" (StringConcat): the operator is not implemented',
     }
+
+
+def test_a_refusal_names_the_operators_domain(capfd):
+    model = parse("g (float[N] x) => (float[] y) { y = com.microsoft.Gelu(x) }")
+    open_session(model, exclude="Gelu", claim_debug=1)
+    assert 'refused node "y" (com.microsoft.Gelu)' in capfd.readouterr().err
 
 
 def test_verbose_summarizes_the_session_and_each_new_input_shape(capfd):

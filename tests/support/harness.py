@@ -27,8 +27,6 @@ BACKEND = next(device for device in ort.get_ep_devices() if device.ep_name == ML
 AVAILABLE_DEVICES = ["cpu", "cpu_as_gpu"] + (["gpu"] if BACKEND != "cpu" else [])
 DEVICES = os.environ.get("ORT_MLX_TEST_DEVICES", "").replace(",", " ").split() or AVAILABLE_DEVICES
 
-METAL_PAGE = 16 << 10
-
 FLOATS = [np.float16, np.float32, np.float64]
 INTS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 # As a session's `config`, keeps ONNX Runtime from rewriting the graph first.
@@ -133,12 +131,16 @@ def assert_close(got, want, tolerance=None):
             np.testing.assert_array_equal(a, b)
 
 
+def _flipped(value):
+    return np.asarray(np.flip(value)).copy() if isinstance(value, np.ndarray | np.generic) else value
+
+
 def eager_and_replayed(session, feed):
     """A first run's outputs, then those of a replay, traced on other data where that is valid."""
     with counting() as work:
         eager = session.run(None, feed)
         with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.Fail):
-            session.run(None, {name: np.asarray(np.flip(value)).copy() for name, value in feed.items()})
+            session.run(None, {name: _flipped(value) for name, value in feed.items()})
         replayed = session.run(None, feed)
     replays.verify(session, work)
     return eager, replayed
@@ -244,14 +246,6 @@ class AtMost:
 def detours_in(trace):
     """The quirks that a trace's runs steered around, once for each time."""
     return [event["args"]["quirk"] for event in json.loads(trace.read_bytes()) if event["name"] == "detour"]
-
-
-def counted_when_borrowed(*arrays):
-    """What MLX's memory counters gain while it borrows these: on Metal, the whole pages around them."""
-    if BACKEND != "metal":
-        return 0
-    spans = (array.ctypes.data % METAL_PAGE + array.nbytes for array in arrays)
-    return sum(span + -span % METAL_PAGE for span in spans)
 
 
 def in_new_process(code, env=None, timeout=300):

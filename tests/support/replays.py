@@ -13,18 +13,21 @@ BUILT_EACH_RUN = {
     *("GridSample", "MaxRoiPool", "RoiAlign"),
     *("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"),
     *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"),
-    *("QLinearConv", "QLinearMatMul"),
+    *("QAttention", "QEmbedLayerNormalization", "QGemm", "QLinearConv", "QLinearMatMul"),
     *("CausalConvWithState", "EmbedLayerNormalization", "GroupQueryAttention", "RotaryEmbedding"),
-    *("MoE", "QMoE"),
+    *("LinearAttention", "MoE", "MRotaryEmbedding", "QMoE"),
+    *("GatedDeltaNet", "VarlenCausalConvWithState"),
 }
+
+# No compiled graph can take or give a sequence or an optional.
+CONTAINERS = ("Sequence", "Optional")
 
 _yet_to_compile = weakref.WeakSet()
 
 
 def expect(session, provider_options):
     """Notes a new session, if its options have it compile."""
-    option = provider_options.get("compile", "auto")
-    if option == "on" or (option == "auto" and provider_options.get("device", "cpu") != "cpu"):
+    if provider_options.get("compile") != "off":
         _yet_to_compile.add(session)
 
 
@@ -37,4 +40,6 @@ def verify(session, work):
         return
     parts = session.get_provider_graph_assignment_info()
     operators = {node.op_type for part in parts for node in part.get_nodes()}
+    if any(word in operator for word in CONTAINERS for operator in operators - BUILT_EACH_RUN):
+        return
     assert operators <= BUILT_EACH_RUN, "nothing was compiled, so no run was a replay"

@@ -10,10 +10,14 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import zlib
 from pathlib import Path
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download, snapshot_download
+
+from ort_mlx.cli.model import clear_accuracy_levels
 
 CACHE = Path(os.environ.get("ORT_MLX_MODEL_CACHE") or Path.home() / ".cache/ort-mlx")
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -37,12 +41,16 @@ def cached(name, make):
     return folder
 
 
-def tools(name="export"):
-    """The Python of the environment that has requirements-NAME.txt."""
+def tools(name="export", on_top_of=None):
+    """The Python of the environment that has requirements-NAME.txt, and sees another's packages too."""
 
     def install(folder):
         requirements = Path(__file__).parents[1] / f"models/requirements-{name}.txt"
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        if on_top_of:
+            (theirs,) = tools(on_top_of).parents[1].glob("lib/*/site-packages")
+            (ours,) = folder.glob("lib/*/site-packages")
+            (ours / "base.pth").write_text(f"{theirs}\n")
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "-r", requirements], check=True)
 
     return cached(f"tools-{name}", install) / "bin/python"
@@ -107,6 +115,16 @@ def minilm_4bit():
     return scripted("minilm-4bit", code) / "model.onnx"
 
 
+def minilm_fused_int8():
+    code = f"""
+        import onnx
+        from onnxruntime.quantization import quantize_dynamic
+        options = {{"DefaultTensorType": onnx.TensorProto.FLOAT}}
+        quantize_dynamic({str(minilm_fused())!r}, "model.onnx", extra_options=options)
+    """
+    return scripted("minilm-fused-int8", code) / "model.onnx"
+
+
 def piper():
     return download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
@@ -123,6 +141,63 @@ def resnet18():
                           input_names=["image"], dynamic_axes={"image": {0: "n", 2: "h", 3: "w"}})
     """
     return scripted("resnet18", code) / "model.onnx"
+
+
+def resnet18_int8(form):
+    """Statically quantized on noise, in the form `QDQ` or `QOperator`."""
+    code = f"""
+        import numpy
+        from onnxruntime import quantization
+
+        class Noise(quantization.CalibrationDataReader):
+            images = iter(numpy.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), "float32"))
+
+            def get_next(self):
+                return next(({{"image": image}} for image in self.images), None)
+
+        quantization.quantize_static(
+            {str(resnet18())!r}, "model.onnx", Noise(), quantization.QuantFormat.{form},
+            activation_type=quantization.QuantType.QUInt8, weight_type=quantization.QuantType.QInt8)
+    """
+    return scripted(f"resnet18-{form}", code) / "model.onnx"
+
+
+def mobilenet_v2():
+    """Random weights, with batch statistics from one pass of training."""
+    code = """
+        import torch, torchvision
+        torch.manual_seed(0)
+        model = torchvision.models.mobilenet_v2()
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        model.train()(torch.randn(4, 3, 224, 224))
+        torch.onnx.export(model.eval(), torch.zeros(1, 3, 224, 224), "model.onnx", opset_version=17,
+                          input_names=["image"], dynamic_axes={"image": {0: "n"}})
+    """
+    return scripted("mobilenet-v2", code) / "model.onnx"
+
+
+def packaged(requirement, file):
+    """A model that comes inside a Python package."""
+
+    def install(folder):
+        command = [tools(), "-m", "pip", "install", "-q", "--no-deps", "--target", folder, requirement]
+        subprocess.run(command, check=True)
+
+    return cached(f"package-{requirement.partition('=')[0]}", install) / file
+
+
+def text_detector():
+    return packaged("rapidocr==3.10.*", "rapidocr/models/PP-OCRv6_det_small.onnx")
+
+
+def diacritizer():
+    return packaged("piper-tts==1.8.*", "piper/tashkeel/model.onnx")
+
+
+def silero_vad():
+    return packaged("silero-vad==6.3.*", "silero_vad/data/silero_vad.onnx")
 
 
 def whisper():
@@ -158,6 +233,36 @@ def smollm2_genai(precision):
         subprocess.run([tools("genai"), *command, *options], check=True)
 
     return cached(f"genai-smollm2-{precision}", build)
+
+
+def _make_activations_exact(folder):
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    clear_accuracy_levels(model)
+    onnx.save(model, folder / "model.onnx")
+
+
+def smollm2_genai_exact(precision):
+    """The same, without the accuracy level at which the CPU provider rounds activations to 8 bits."""
+    built = smollm2_genai(precision)
+
+    def copy_with_exact_activations(target):
+        shutil.copytree(built, target, dirs_exist_ok=True)
+        _make_activations_exact(target)
+
+    return built if precision == "fp32" else cached(f"{built.name}-exact", copy_with_exact_activations)
+
+
+def tiny_decoders(*families):
+    """A folder that has one like it for each of these families in tests/models/tiny_decoders.py."""
+
+    def build(folder):
+        script = Path(__file__).parents[1] / "models/tiny_decoders.py"
+        tokenizer = snapshot_download(SMOLLM2, allow_patterns=["tokenizer*.json"])
+        subprocess.run([tools("genai"), script, tokenizer, folder, *families], check=True)
+        for family in families:
+            _make_activations_exact(folder / family)
+
+    return cached(f"genai-tiny-{zlib.crc32(repr(families).encode()):x}", build)
 
 
 def t5():

@@ -5,13 +5,25 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
-use crate::ir::Number;
+use crate::ir::{DType, Number};
 use crate::mlx::runtime::work::Check;
 use crate::mlx::runtime::{eval, state};
 use crate::mlx::{Array, Reduction};
 
 /// The host looks through this many flags faster than a kernel that reduces them is launched.
 const MOST_FLAGS: usize = 4096;
+
+/// The least and the greatest integer. Indices can be as many as the data, so this avoids [`Number`].
+fn extremes<const N: usize, T: Copy + Ord + Into<i128>>(
+    bytes: &[u8],
+    decode: impl Fn([u8; N]) -> T,
+) -> Option<(i128, i128)> {
+    let mut values = bytes.as_chunks().0.iter().map(|&element| decode(element));
+    let first = values.next()?;
+    let (least, most) =
+        values.fold((first, first), |(least, most), value| (least.min(value), most.max(value)));
+    Some((least.into(), most.into()))
+}
 
 impl Check {
     /// Call it once `failed` has been evaluated.
@@ -28,7 +40,8 @@ impl Check {
 impl Array {
     /// Fails the run with `message` if any element is true, without waiting for the device.
     pub fn fail_if_any(&self, message: impl Into<String>) -> Result<()> {
-        let flags = if self.size() > MOST_FLAGS { &self.reduce_all(Reduction::Max)? } else { self };
+        let flags =
+            if self.size() > MOST_FLAGS { &self.reduce_all(Reduction::Max)? } else { self.untransposed().0 };
         let check = Check { failed: flags.contiguous()?, message: message.into() };
         state::with(|state| state.work.checks.push(check));
         Ok(())
@@ -41,12 +54,13 @@ impl Array {
     }
 
     /// Bounds on the integer elements, if the host can tell without evaluating.
-    fn known_extremes(&self) -> Option<(i128, i128)> {
+    pub(in crate::mlx) fn known_extremes(&self) -> Option<(i128, i128)> {
         let source = self.lineage().drawn_from.as_ref().unwrap_or(self);
-        *source
-            .lineage()
-            .extremes
-            .get_or_init(|| source.host_numbers()?.map(Number::to_int).minmax().into_option())
+        *source.lineage().extremes.get_or_init(|| match source.dtype() {
+            DType::I32 => extremes(source.host_bytes()?, i32::from_le_bytes),
+            DType::I64 => extremes(source.host_bytes()?, i64::from_le_bytes),
+            _ => source.host_numbers()?.map(Number::to_int).minmax().into_option(),
+        })
     }
 
     /// Integers that are safe to use as `what`: any outside `range` fails the run.

@@ -11,7 +11,7 @@ use crate::ir::Shape;
 use crate::ir::shape::{self, Span};
 use crate::mlx::Array;
 use crate::mlx::array::size;
-use crate::mlx::backend::quirks;
+use crate::mlx::backend::{cpu, quirks};
 use crate::sys::mlx::*;
 
 /// CUDA's limit on a grid's second and third axes, which MLX does not check.
@@ -37,7 +37,15 @@ impl Array {
         let full = operands.iter().try_fold(Shape::new(), |all, one| shape::broadcast(&all, one.shape()))?;
         let mut full_sized = operands.iter().filter(|one| *one.shape() == *full);
         let Some((_, order)) = full_sized.find_map(|one| one.lineage().transpose_of.as_ref()) else {
-            return Self::fusable(operands, f);
+            let result = Self::fusable(operands, f)?;
+            // MLX computes on a broadcast's distinct elements alone, and gives the result its strides.
+            let is_strided =
+                operands.iter().all(|one| one.lineage().is_strided || one.size() == 1) && result.size() > 1;
+            return Ok(if is_strided && result.is_unshared() {
+                result.with_lineage(|lineage| lineage.is_strided = true)
+            } else {
+                result
+            });
         };
         let undo = inverse(order);
         let align = |one: &&Self| {
@@ -51,12 +59,24 @@ impl Array {
         self.is_on_host() || self.lineage().fills_buffer
     }
 
+    /// Whether [`Self::contiguous`] is likely to copy.
+    pub fn is_copied_if_delivered(&self) -> bool {
+        self.may_need_a_copy() || self.lineage().is_part_of_buffer
+    }
+
+    /// Whether the elements are likely not to be row-major.
+    pub fn may_need_a_copy(&self) -> bool {
+        self.lineage().transpose_of.is_some() || self.lineage().is_strided
+    }
+
     /// Row-major, for a kernel that misreads other strides. That seldom takes a copy, so none is counted.
     pub(in crate::mlx) fn dense(&self) -> Result<Self> {
         if self.is_row_major() {
             Ok(self.clone())
         } else if self.is_too_wide_to_transpose() {
             self.copied()
+        } else if let Some(fast) = cpu::row_major(self)? {
+            Ok(fast)
         } else {
             view!(mlx_contiguous(self.raw(), false))
         }
@@ -92,14 +112,17 @@ impl Array {
 
     /// Notes that this update or reshape of `original` has its buffer, or a new one like it.
     pub(in crate::mlx) fn laid_out_like(self, original: &Self) -> Self {
-        self.with_lineage(|lineage| lineage.fills_buffer = original.is_row_major())
+        self.with_lineage(|lineage| {
+            lineage.fills_buffer = original.is_row_major();
+            lineage.is_part_of_buffer = original.lineage().is_part_of_buffer;
+        })
     }
 
     /// MLX's own copy shares the buffer, but a join never does. Not for scalars.
     pub(in crate::mlx) fn copied(&self) -> Result<Self> {
         let mut no_rows = Shape::from_slice(self.shape());
         no_rows[0] = 0;
-        Self::joined([self, &Self::empty(self.dtype(), &no_rows)?], 0)
+        Self::joined(&[self, &Self::empty(self.dtype(), &no_rows)?], 0)
     }
 
     /// Whether a sort or a gathered product of `count` rows needs [`Self::in_batches`].

@@ -1,13 +1,14 @@
 //! A lazy MLX array, and the macros that every other file here builds them with.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{OnceCell, RefCell};
 use std::fmt;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use self::raw::{ABSENT, from_raw_dtype, narrow};
+use self::recipe::Deferred;
 use crate::ir::{DType, Number, Shape, Tensor, shape};
 use crate::mlx::backend::{quirks, stream};
 use crate::mlx::io::kv_cache::{CacheUsage, KvCache};
@@ -46,18 +47,34 @@ macro_rules! fast {
 }
 
 // These come after the macros, which they use.
+mod deferred;
 pub(super) mod guard;
 pub(super) mod layout;
 pub(super) mod list;
 pub(super) mod raw;
+pub(super) mod recipe;
 pub(super) mod size;
+
+/// A long loop could otherwise keep one for each iteration.
+const MOST_KEPT_SCALARS: usize = 64;
 
 /// MLX overwrites or frees an array's bytes once no clone and no pending operation refers to them.
 #[derive(Clone)]
 pub struct Array(Rc<Inner>);
 
+/// It keeps no array alive.
+pub(in crate::mlx) struct WeakArray(Weak<Inner>);
+
+impl WeakArray {
+    pub fn upgrade(&self) -> Option<Array> {
+        self.0.upgrade().map(Array)
+    }
+}
+
 struct Inner {
-    handle: Handle,
+    /// A deferred array gets one when it is first needed.
+    handle: OnceCell<Handle>,
+    deferred: RefCell<Option<Deferred>>,
     dtype: DType,
     shape: Shape,
     scope: Scope,
@@ -86,8 +103,12 @@ pub(in crate::mlx) struct Lineage {
     /// The elements fill a buffer in row-major order. An elementwise result may not: it can take over
     /// its operand's strides, and its place within a buffer.
     pub fills_buffer: bool,
-    /// In a compiled graph, at most how many arrays MLX could fuse into this one's kernel.
-    pub fused_arrays: Cell<usize>,
+    /// It is a slice or a broadcast, so that merging its axes may take a copy.
+    pub is_strided: bool,
+    /// It is a slice, which MLX copies to make it contiguous even if it has no gaps.
+    pub is_part_of_buffer: bool,
+    /// In a compiled graph, a number for this array and for each that MLX could fuse into its kernel.
+    pub fused_arrays: OnceCell<Vec<u64>>,
 }
 
 impl Drop for Handle {
@@ -117,7 +138,14 @@ impl Array {
         );
         size::countable(&shape)?;
         let scope = state::with(|state| state.scope);
-        Ok(Self(Rc::new(Inner { handle, dtype, shape, scope, lineage: Lineage::default() })))
+        Ok(Self(Rc::new(Inner {
+            handle: handle.into(),
+            deferred: RefCell::default(),
+            dtype,
+            shape,
+            scope,
+            lineage: Lineage::default(),
+        })))
     }
 
     /// Accounts for an array that a kernel will compute.
@@ -132,6 +160,15 @@ impl Array {
     pub(in crate::mlx) fn with_lineage(mut self, record: impl FnOnce(&mut Lineage)) -> Self {
         record(&mut Rc::get_mut(&mut self.0).expect("a new array has no clones").lineage);
         self
+    }
+
+    /// Whether [`Self::with_lineage`] may still record something.
+    pub(in crate::mlx) fn is_unshared(&self) -> bool {
+        Rc::strong_count(&self.0) == 1
+    }
+
+    pub(in crate::mlx) fn downgrade(&self) -> WeakArray {
+        WeakArray(Rc::downgrade(&self.0))
     }
 
     pub(in crate::mlx) fn lineage(&self) -> &Lineage {
@@ -155,7 +192,12 @@ impl Array {
 
     pub(in crate::mlx) fn raw(&self) -> mlx_array {
         self.assert_in_scope();
-        self.0.handle.0
+        self.0.handle.get_or_init(|| self.build_deferred()).0
+    }
+
+    /// Whether one is a clone of the other.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
     }
 
     pub fn dtype(&self) -> DType {
@@ -192,13 +234,28 @@ impl Array {
         self.shape().try_into().ok().with_context(|| format!("expected {N} dimensions, got {self}"))
     }
 
+    pub fn can_hold(dtype: DType) -> bool {
+        state::device().supports(dtype)
+    }
+
     /// The float type that loses least on this device, for integer work that MLX does only in floats.
     pub fn widest_float() -> DType {
         if quirks::NO_FLOAT64.is_present() { DType::F32 } else { DType::F64 }
     }
 
     pub fn scalar(dtype: DType, value: impl Into<Number>) -> Result<Self> {
-        Self::from_tensor(&Tensor::scalar(dtype, value))
+        let tensor = Tensor::scalar(dtype, value);
+        if let Some(kept) = state::with(|state| state.scalars.as_ref()?.get(&tensor).cloned()) {
+            return Ok(kept);
+        }
+        let scalar = Self::from_tensor(&tensor)?;
+        state::with(|state| {
+            if let Some(scalars) = state.scalars.as_mut().filter(|scalars| scalars.len() < MOST_KEPT_SCALARS)
+            {
+                scalars.insert(tensor, scalar.clone());
+            }
+        });
+        Ok(scalar)
     }
 
     /// One value seen at every index, which takes no memory.

@@ -22,6 +22,11 @@ pub enum Backend {
 }
 
 impl Device {
+    /// The one that computes for the host what a GPU cannot.
+    pub fn host() -> Self {
+        Self::Cpu
+    }
+
     /// The back end whose rules the graph follows.
     pub(super) fn builds_for(self) -> Backend {
         match self {
@@ -29,11 +34,6 @@ impl Device {
             Self::Cpu => Backend::Cpu,
             Self::CpuAs(backend) => backend,
         }
-    }
-
-    /// Whether replaying segments pays. On the CPU nothing is fused, and building is a small part of a run.
-    pub fn compiles_by_default(self) -> bool {
-        self != Self::Cpu
     }
 
     /// Whether one large kernel costs less than several small ones. On the CPU the two cost the same.

@@ -68,6 +68,11 @@ impl Quirk {
 }
 
 impl Device {
+    /// Whether its products are our own CPU kernels, which read weights in panels and multiply integers.
+    pub fn packs_weights(self) -> bool {
+        SCALAR_KERNELS.affects(self)
+    }
+
     pub fn supports(self, dtype: DType) -> bool {
         dtype != DType::F64 || !NO_FLOAT64.affects(self)
     }
@@ -138,6 +143,9 @@ quirks! {
     /// masked row into NaN (`metal/kernels/steel/attn`). Such masks are halved. Every back end does so,
     /// because the sink that gives a hidden row its zeros has to lie below them.
     MASK_OVERFLOW: GPUS | CPU;
+    /// Fused attention turns a boolean mask into one that is added, which does not hide a NaN
+    /// (`cuda/scaled_dot_product_attention.cpp`). Attention that replaces scores is spelled out.
+    ADDED_BOOLEAN_MASK: CUDA;
     /// Quantized products lack the shared memory for float32 groups of 128 (`cuda/quantized/qmm`).
     /// The groups are halved.
     QUANTIZED_GROUP_LIMIT: CUDA;
@@ -153,6 +161,8 @@ quirks! {
     FFT_LENGTH_LIMIT: METAL;
     /// Metal wraps the caller's memory only in whole pages, and its kernels load vectors.
     WRAPS_WHOLE_PAGES: METAL | METAL_BUFFERS;
+    /// Metal's allocator counts wrapped memory as its own, toward its limit too (`metal/allocator.cpp`).
+    COUNTS_WRAPPED_MEMORY: METAL_BUFFERS;
     /// Metal wires every page that it wraps, so a key-value cache would cost its whole capacity in each
     /// step. One that is mostly unused has its rows in use copied instead.
     WIRES_WRAPPED_PAGES: METAL;
@@ -163,6 +173,8 @@ quirks! {
 
 // Weaknesses of MLX's CPU back end.
 quirks! {
+    /// A processor does far less arithmetic in a millisecond than any GPU.
+    SLOW_ARITHMETIC: CPU_KERNELS;
     /// Kernels count elements in 32 bits.
     NARROW_COUNTS: CPU_KERNELS;
     /// Kernels write through the null pointer of a failed allocation.
@@ -182,8 +194,9 @@ quirks! {
     NO_FUSION: CPU;
     /// Dilated convolutions, and grouped ones on two axes, are slower than a matrix product of patches.
     SLOW_CONV: CPU;
+    /// Kernels take buffers that no caller sees, such as a split product's partial sums, and each is whole pages.
+    HIDDEN_SCRATCH: GPUS;
     /// Linux's kernels are scalar and use one thread. Those in `cpu/linux` take their place.
-    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     SCALAR_KERNELS: LINUX_CPU;
     /// Half-precision matrices multiply about 25 times slower than float32.
     SLOW_HALF_MATMUL: LINUX_CPU;

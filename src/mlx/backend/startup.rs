@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use super::device::{Backend, Device, library_backend};
 use super::{cuda, stream};
 use crate::ir::DType;
-use crate::mlx::{Array, eval};
+use crate::mlx::{Array, counters, eval};
 use crate::sys::mlx::*;
 
 /// MLX reads these once, on first use. The user's own values win.
@@ -42,7 +42,8 @@ pub(in crate::mlx) fn start() {
             set_variable(name, value);
         }
     }
-    STARTED.get_or_init(|| warm_up().map_err(|error| format!("{error:#}")));
+    // The counters are for the sessions' work, and stay at zero if those give MLX none.
+    STARTED.get_or_init(|| counters::uncounted(warm_up).map_err(|error| format!("{error:#}")));
 }
 
 /// Fails with the cause if [`start`] did.

@@ -40,7 +40,9 @@ unsafe extern "C" fn run_body(
     let trace = || {
         let (body, scope) = exchange.body.get().context("no call is in progress")?;
         let build = || List::new(&body(List::arrays(placeholders)?)?);
-        let outputs = state::replacing(|state| &mut state.scope, scope, build).0?;
+        // MLX refuses a body that uses one of its call's inputs, which a shared scalar could be.
+        let unshared = || state::replacing(|state| &mut state.scalars, None, build).0;
+        let outputs = state::replacing(|state| &mut state.scope, scope, unshared).0?;
         call!(mlx_vector_array_set(results, outputs.0))
     };
     let outcome = catch_unwind(AssertUnwindSafe(trace)).unwrap_or_else(|panic| Err(panic_error(panic)));

@@ -12,7 +12,11 @@ use crate::mlx::runtime::state::{self, Scope};
 use crate::mlx::runtime::{counters, eval};
 
 /// A graph for inputs of fixed shapes and types. Like an array, it stays on MLX's thread.
-pub struct CompiledGraph(Closure);
+pub struct CompiledGraph {
+    closure: Closure,
+    /// For each result, whether it is a slice with gaps or a broadcast, which MLX does not say before it runs.
+    are_strided: Vec<bool>,
+}
 
 impl CompiledGraph {
     /// Runs `body` on placeholders for `inputs`, whose elements it cannot see. Weights that it uses are
@@ -21,14 +25,17 @@ impl CompiledGraph {
         counters::RETRACES.add(1);
         let closure = Closure::compile(false)?;
         let body = Cell::new(Some(body));
+        let are_strided = Cell::new(Vec::new());
         let build = |placeholders| {
             let body = body.take().context("MLX asked for the graph twice")?;
-            state::replacing(|state| &mut state.is_compiling, true, || body(placeholders)).0
+            let results = state::replacing(|state| &mut state.is_compiling, true, || body(placeholders)).0?;
+            are_strided.set(results.iter().map(|result| result.lineage().is_strided).collect());
+            Ok(results)
         };
         // The graph outlives the run, so a scope of its own keeps the run's arrays out of it.
         let trace = || closure.apply(inputs, Scope::unique(), &build);
         counters::unallocated(|| eval::without_evaluating(trace))?;
-        Ok(Self(closure))
+        Ok(Self { closure, are_strided: are_strided.take() })
     }
 
     /// The results for these inputs of a body that launches `kernels` and allocates `bytes`.
@@ -36,9 +43,13 @@ impl CompiledGraph {
     pub fn replay(&self, inputs: &[Array], kernels: u64, bytes: u64) -> Result<Vec<Array>> {
         size::fits_in_memory(bytes as usize)?;
         let outputs =
-            self.0.apply(inputs, Scope::ANYWHERE, &|_| anyhow::bail!("MLX did not keep the graph"))?;
+            self.closure.apply(inputs, Scope::ANYWHERE, &|_| anyhow::bail!("MLX did not keep the graph"))?;
         counters::launches(kernels);
-        Ok(outputs)
+        state::with(|state| state.allocated_bytes = state.allocated_bytes.saturating_add(bytes));
+        let marked = |(output, &is_strided): (Array, &bool)| {
+            output.with_lineage(|lineage| lineage.is_strided = is_strided)
+        };
+        Ok(outputs.into_iter().zip(&self.are_strided).map(marked).collect())
     }
 }
 
@@ -59,10 +70,6 @@ impl Array {
     /// Whether guards can check the elements on the host.
     pub fn is_visible_to_host(&self) -> bool {
         self.size() > 0 && (self.is_on_host() || self.lineage().drawn_from.is_some())
-    }
-
-    pub fn is_same(&self, other: &Self) -> bool {
-        self.raw().ctx == other.raw().ctx
     }
 }
 

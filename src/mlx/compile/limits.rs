@@ -1,5 +1,7 @@
 //! Keeps a compiled graph's elementwise work within what MLX can fuse for a GPU.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use anyhow::Result;
 use itertools::Itertools;
 
@@ -11,6 +13,16 @@ use crate::sys::mlx::*;
 /// Metal binds 31 buffers to a kernel, of which a fused one needs three for its shape and strides.
 /// MLX's own limit lets it pass that, and it finds out only when it evaluates.
 const MOST_FUSED_ARRAYS: usize = 28;
+
+fn new_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// The arrays that could be fused into a kernel with these operands, each once.
+fn fused_with<'a>(operands: impl IntoIterator<Item = &'a Array>) -> impl Iterator<Item = u64> {
+    operands.into_iter().flat_map(Array::fused_arrays).copied().unique()
+}
 
 impl Array {
     /// MLX prints a lone constant into the kernel's source. It keeps seven digits, compiles and keeps
@@ -26,8 +38,17 @@ impl Array {
     }
 
     /// This array and those that could be fused into its kernel, as operands or as results.
-    fn fused_arrays(&self) -> usize {
-        self.lineage().fused_arrays.get().max(1)
+    fn fused_arrays(&self) -> &[u64] {
+        self.lineage().fused_arrays.get_or_init(|| vec![new_number()])
+    }
+
+    /// Keeps later work out of this array's kernel. MLX cuts a chain that is too long wherever it happens to be,
+    /// and a value with two readers then takes kernels of its own.
+    pub fn ending_its_kernel(&self) -> Result<Self> {
+        if !state::with(|state| state.is_compiling) || quirks::NO_FUSION.is_present() {
+            return Ok(self.clone());
+        }
+        self.in_stored_order(Self::behind_a_view)
     }
 
     /// Calls `f`, an operation that MLX may fuse. An operand behind a view is an argument of the kernel.
@@ -38,21 +59,27 @@ impl Array {
         if !state::with(|state| state.is_compiling) || quirks::NO_FUSION.is_present() {
             return f(operands);
         }
-        let is_full =
-            operands.iter().map(|operand| operand.fused_arrays()).sum::<usize>() >= MOST_FUSED_ARRAYS;
+        let operands = Self::fit_for_fusion(&operands)?;
+        let result = f(std::array::from_fn(|index| &operands[index]))?;
+        result.note_fusion_of(&operands);
+        Ok(result)
+    }
+
+    fn fit_for_fusion(operands: &[&Self]) -> Result<Vec<Self>> {
+        let is_full = fused_with(operands.iter().copied()).count() >= MOST_FUSED_ARRAYS;
         let prepare = |operand: &&Self| {
-            if quirks::FUSED_BUFFER_LIMIT.needs_detour(is_full && operand.fused_arrays() > 1)
+            if quirks::FUSED_BUFFER_LIMIT.needs_detour(is_full && operand.fused_arrays().len() > 1)
                 || quirks::PRINTED_CONSTANTS.needs_detour(operand.would_be_misprinted()?)
             {
                 return operand.behind_a_view();
             }
             Ok((*operand).clone())
         };
-        let operands: Vec<_> = operands.iter().map(prepare).try_collect()?;
-        let result = f(std::array::from_fn(|index| &operands[index]))?;
-        let count = 1 + operands.iter().map(Self::fused_arrays).sum::<usize>();
-        result.lineage().fused_arrays.update(|known| known.max(count));
-        Ok(result)
+        operands.iter().map(prepare).collect()
+    }
+
+    fn note_fusion_of(&self, operands: &[Self]) {
+        self.lineage().fused_arrays.get_or_init(|| fused_with(operands).chain([new_number()]).collect());
     }
 }
 

@@ -1,5 +1,6 @@
 //! Arrays on the caller's own memory, where the back end can wrap it.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::slice;
@@ -11,6 +12,7 @@ use crate::ir::{DType, shape};
 use crate::mlx::Array;
 use crate::mlx::array::raw::{raw_dtype, raw_shape};
 use crate::mlx::backend::quirks;
+use crate::mlx::runtime::ledger::Borrowed;
 use crate::mlx::runtime::state::{self, Scope};
 use crate::mlx::runtime::{counters, eval, events};
 use crate::sys::mlx::*;
@@ -26,8 +28,19 @@ impl<'a> CallerMemory<'a> {
     /// refer to the caller's memory, so using one afterwards panics, unless it is a copy.
     pub fn lend<R>(work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
         // A run that succeeded has left nothing in flight.
-        scopeguard::defer!(eval::abandon());
-        state::replacing(|state| &mut state.scope, Scope::unique(), || work(&Self(PhantomData))).0
+        scopeguard::defer! {
+            eval::abandon();
+            state::with(|state| state.borrowed.clear());
+        }
+        let scoped =
+            || state::replacing(|state| &mut state.scope, Scope::unique(), || work(&Self(PhantomData))).0;
+        state::replacing(|state| &mut state.scalars, Some(HashMap::new()), scoped).0
+    }
+
+    /// # Safety
+    /// The memory that this is used for must have been lent to the scope that is in progress.
+    pub(super) unsafe fn already_lent() -> Self {
+        Self(PhantomData)
     }
 
     /// An array on `memory` itself if the back end can wrap it, otherwise a copy. MLX may overwrite it,
@@ -41,6 +54,17 @@ impl<'a> CallerMemory<'a> {
             return Ok(array.with_lineage(|lineage| lineage.host_bytes = Some(memory.as_ptr().cast())));
         }
         self.copy(dtype, dims, memory)
+    }
+
+    /// Has `result` computed straight into `memory`, if one of our CPU kernels has yet to compute it. No other
+    /// array may be on that memory.
+    pub fn aim(&self, result: &Array, memory: Memory<'a>) -> Result<()> {
+        let fits =
+            memory.len() == result.nbytes() && memory.as_ptr().addr().is_multiple_of(result.dtype().size());
+        if !fits || !quirks::SCALAR_KERNELS.is_present() {
+            return Ok(());
+        }
+        call!(ort_mlx_cpu_kernel_aim(result.raw(), memory.as_ptr().cast_mut().cast()))
     }
 
     /// An array that copies `memory` only if it is evaluated.
@@ -76,6 +100,10 @@ impl<'a> CallerMemory<'a> {
             let offset = address % page;
             let span = (offset + memory.len()).next_multiple_of(page);
             let base = memory.as_ptr().wrapping_sub(offset) as *mut c_void;
+            let borrowed = Borrowed::new(
+                memory.len(),
+                if quirks::COUNTS_WRAPPED_MEMORY.is_present() { span } else { 0 },
+            )?;
             let wrapped = Array::build(|result, _| {
                 call!(ort_mlx_array_borrow(
                     result,
@@ -88,6 +116,7 @@ impl<'a> CallerMemory<'a> {
                 ))
             });
             if let Ok(array) = wrapped {
+                state::with(|state| state.borrowed.push(borrowed));
                 let array = array.with_lineage(|lineage| lineage.host_bytes = Some(memory.as_ptr().cast()));
                 return Ok(Some((array, span)));
             }

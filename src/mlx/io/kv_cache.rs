@@ -128,6 +128,17 @@ impl Array {
         }
     }
 
+    /// Lets a later step, which reads this updated cache, note the rows in use of `past`.
+    pub fn reporting_to(self, past: &Self) -> Self {
+        match &past.lineage().cache_usage {
+            // A cache without new rows is `past` itself.
+            Some(usage) if self.lineage().cache_usage.is_none() && self.is_unshared() => {
+                self.with_lineage(|lineage| lineage.cache_usage = Some(usage.clone()))
+            }
+            _ => self,
+        }
+    }
+
     fn with_each(&self, patches: &[Patch]) -> Result<Self> {
         let mut written = patches.iter().filter(|patch| patch.rows.size() > 0);
         written.try_fold(self.clone(), |cache, patch| cache.with_slice(&patch.spans(), &patch.rows))

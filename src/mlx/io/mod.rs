@@ -2,4 +2,6 @@
 
 pub mod borrow;
 pub mod kv_cache;
+pub mod recurrent_state;
+pub mod shared;
 pub mod transfer;

@@ -151,13 +151,18 @@ impl Array {
         Ok(same.with_lineage(|lineage| lineage.fills_buffer = true))
     }
 
-    /// The elements, if the host supplied them.
-    pub(in crate::mlx) fn host_numbers(&self) -> Option<impl Iterator<Item = Number>> {
+    /// The row-major bytes, if the host supplied them.
+    pub(in crate::mlx) fn host_bytes(&self) -> Option<&[u8]> {
         self.assert_in_scope();
         // SAFETY: this handle keeps the bytes alive, and keeps MLX from overwriting them.
         let bytes = unsafe { slice::from_raw_parts(self.lineage().host_bytes?, self.nbytes()) };
         state::with(|state| state.work.effects.read_host_elements = true);
-        Some(bytes.chunks_exact(self.dtype().size()).map(|element| self.dtype().decode(element)))
+        Some(bytes)
+    }
+
+    /// The elements, if the host supplied them.
+    pub(in crate::mlx) fn host_numbers(&self) -> Option<impl Iterator<Item = Number>> {
+        Some(self.host_bytes()?.chunks_exact(self.dtype().size()).map(|element| self.dtype().decode(element)))
     }
 
     /// Whether reading the elements needs no evaluation.

@@ -1,4 +1,4 @@
-//! The activations that the CPU has kernels of ours for. A GPU fuses their formulas.
+//! The activations that several operators share.
 
 use crate::mlx::backend::cpu;
 use crate::mlx::{Array, formula};
@@ -7,23 +7,24 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 impl Array {
     pub fn gelu(&self) -> Result<Self> {
-        if let Some(fast) = cpu::gelu(self)? {
-            return Ok(fast);
-        }
         let x = self;
-        formula!(|x| x.mul(FRAC_1_SQRT_2)?.erf()?.add(1)?.mul(0.5)?.mul(x))
+        formula!(|x| match cpu::gelu(x)? {
+            Some(fast) => Ok(fast),
+            None => x.mul(FRAC_1_SQRT_2)?.erf()?.add(1)?.mul(0.5)?.mul(x),
+        })
     }
 
     /// `silu(self) * value`, with operands that broadcast.
     pub fn gated_silu(&self, value: &Self) -> Result<Self> {
         let gate = self;
-        cpu::gated_silu(gate, value)?
-            .map_or_else(|| formula!(|gate, value| gate.sigmoid()?.mul(gate)?.mul(value)), Ok)
+        formula!(|gate, value| gate.sigmoid()?.mul(gate)?.mul(value))
     }
 
     pub fn leaky_relu(&self, alpha: f32) -> Result<Self> {
         let x = self;
-        cpu::leaky_relu(x, alpha)?
-            .map_or_else(|| formula!(|x, alpha| x.mul(alpha)?.keep_where(&x.less(0)?, x)), Ok)
+        formula!(|x, alpha| match cpu::leaky_relu(x, alpha)? {
+            Some(fast) => Ok(fast),
+            None => x.mul(alpha)?.keep_where(&x.less(0)?, x),
+        })
     }
 }

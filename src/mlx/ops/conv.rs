@@ -1,8 +1,9 @@
-//! Convolutions and sliding windows, on channels-last arrays: `[batch, spatial..., channels]`.
+//! Convolutions, on channels-last arrays: `[batch, spatial..., channels]`.
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
+use super::matmul::FEWEST_ROWS;
 use crate::ir::shape::Span;
 use crate::ir::{DType, Shape, shape};
 use crate::mlx::array::raw::{narrow, narrow_all};
@@ -10,7 +11,7 @@ use crate::mlx::array::size;
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
 use crate::mlx::runtime::counters;
-use crate::mlx::{Array, IntoArray, Window};
+use crate::mlx::{Array, Cost, IntoArray, Window};
 use crate::sys::mlx::*;
 
 /// The outputs and channels that MLX would add for Metal's kernels, if we have to add them first.
@@ -28,40 +29,16 @@ fn padding_by_metal(weights: &Array, windows: &[Window], groups: i64, positions:
     quirks::FREED_CONV_PADDING.needs_detour(would_pad && groups == 1 && extra != [0, 0]).then_some(extra)
 }
 
+/// Whether MLX's convolution is lacking, inexact or slow, so that a product of patches takes its place.
+fn needs_unfolding(x: &Array, weights: &Array, windows: &[Window], groups: i64) -> bool {
+    let lacking = !(1..=3).contains(&windows.len()) || windows.len() == 3 && groups > 1;
+    let inexact = !x.dtype().is_float() || x.dtype() == DType::F64;
+    let mixes_in_groups = windows.len() == 2 && groups > 1 && weights.shape().last() > Some(&1);
+    let is_dilated = windows.iter().any(|window| window.dilation > 1);
+    lacking || inexact || quirks::SLOW_CONV.is_present() && (mixes_in_groups || is_dilated)
+}
+
 impl Array {
-    fn window_counts(&self, windows: &[Window]) -> Result<Shape> {
-        ensure!(self.rank() == windows.len() + 2, "a window with {} axes does not fit {self}", windows.len());
-        windows.iter().zip(&self.shape()[1..]).map(|(window, &dim)| window.count(dim)).collect()
-    }
-
-    fn padded_for(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
-        let widths = windows.iter().map(|window| (window.before, window.after));
-        self.pad(&[(0, 0)].into_iter().chain(widths).chain([(0, 0)]).collect_vec(), fill)
-    }
-
-    /// `[batch, positions..., window..., channels]`, with `fill` in the padding: a view, unless dilated.
-    pub fn windows(&self, windows: &[Window], fill: impl IntoArray) -> Result<Self> {
-        let counts = self.window_counts(windows)?;
-        let padded = self.padded_for(windows, fill)?;
-        let stride =
-            |axis: usize| padded.shape()[axis + 1..].iter().fold(1i64, |all, &dim| all.saturating_mul(dim));
-        let mut dims = vec![self.dim(0)?];
-        let mut strides = vec![stride(0)];
-        for (axis, window) in windows.iter().enumerate() {
-            dims.push(counts[axis]);
-            strides.push(stride(axis + 1).saturating_mul(window.stride));
-        }
-        for (axis, window) in windows.iter().enumerate() {
-            dims.push(window.size);
-            strides.push(stride(axis + 1).saturating_mul(window.dilation));
-        }
-        dims.push(self.dim(-1)?);
-        strides.push(1);
-        let view = padded.strided(&dims, &strides)?;
-        // MLX's reductions write past their result when dilated windows interleave in memory.
-        if windows.iter().any(Window::has_gaps) { view.contiguous()?.launched() } else { Ok(view) }
-    }
-
     /// The shape that [`Self::conv`] gives, if its operands fit.
     pub(in crate::mlx) fn conv_shape(
         &self,
@@ -98,22 +75,37 @@ impl Array {
     /// Correlates with `weights`, which are `[outputs, window..., channels / groups]`.
     pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
         let dims = self.conv_shape(weights, windows, groups)?;
-        let outputs = weights.dim(0)?;
         if self.size() == 0 || weights.size() == 0 {
             return Self::full(&dims, self.dtype(), 0);
         }
+        let patch = weights.size() / weights.dim(0)? as usize * groups as usize;
+        let lays_out_patches =
+            needs_unfolding(self, weights, windows, groups) || quirks::CONV_PATCHES.is_present();
+        let scratch_bytes = if lays_out_patches && !cpu::convolves(self, weights) { 8 * patch } else { 0 };
+        let cost = Cost {
+            operations: 2 * weights.size() as u64,
+            fewest: FEWEST_ROWS,
+            ..Cost::scratch(scratch_bytes)
+        };
+        self.over_windows(windows, cost, |piece| {
+            piece.of(self)?.conv_at_once(weights, &piece.windows, groups)
+        })
+    }
+
+    fn conv_at_once(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Self> {
+        let dims = self.conv_shape(weights, windows, groups)?;
+        let outputs = weights.dim(0)?;
+        if self.size() == 0 {
+            return Self::full(&dims, self.dtype(), 0);
+        }
+        counters::performs(2 * weights.size(), shape::element_count(&dims[..dims.len() - 1])?);
         if let Some(fast) = cpu::conv(self, weights, windows, &dims)? {
             return Ok(fast);
         }
         let positions = shape::element_count(&dims[..dims.len() - 1])?;
         let patch = weights.size() / outputs as usize;
 
-        let lacking = !(1..=3).contains(&windows.len()) || windows.len() == 3 && groups > 1;
-        let inexact = !self.dtype().is_float() || self.dtype() == DType::F64;
-        let mixes_in_groups = windows.len() == 2 && groups > 1 && weights.dim(-1)? > 1;
-        let slow = quirks::SLOW_CONV.is_present()
-            && (mixes_in_groups || windows.iter().any(|window| window.dilation > 1));
-        if lacking || inexact || slow {
+        if needs_unfolding(self, weights, windows, groups) {
             let (rows, columns) = self.unfolded(weights, windows, groups, 0)?;
             return rows.matmul(&columns)?.move_axis(0, 1)?.reshape(&dims);
         }

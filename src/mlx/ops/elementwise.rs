@@ -13,15 +13,15 @@ use crate::mlx::{Array, IntoArray, fused};
 use crate::sys::mlx::*;
 
 /// Methods that are one MLX call. `=> f` names the float64 function to use in its place, where
-/// MLX's has only float32 accuracy, and `[Name]` our own CPU kernel.
+/// MLX's has only float32 accuracy, and `[Name]` its name in the CPU's fused kernel.
 macro_rules! unary {
-    ($($method:ident: $function:ident $([$ours:ident])? $(=> $exact:path)?,)*) => {$(
+    ($($method:ident: $function:ident $([$($ours:tt)*])? $(=> $exact:path)?,)*) => {$(
         pub fn $method(&self) -> Result<Self> {
             Self::in_memory_order([self], |[x]| {
                 $(if x.dtype() == DType::F64 {
                     return x.map_f64($exact);
                 })?
-                $(if let Some(result) = cpu::unary(Unary::$ours, x)? {
+                $(if let Some(result) = cpu::unary(Unary::$($ours)*, x)? {
                     return Ok(result);
                 })?
                 kernel!($function(x.raw()))
@@ -49,40 +49,45 @@ unsafe fn round_to_even(result: *mut mlx_array, x: mlx_array, stream: mlx_stream
     unsafe { mlx_round(result, x, 0, stream) }
 }
 
+/// The library's gives numbers for some negative ones.
+fn acosh(x: f32) -> f32 {
+    if x < 1.0 { f32::NAN } else { libm::acoshf(x) }
+}
+
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + libm::exp(-x))
 }
 
 impl Array {
     unary! {
-        abs: mlx_abs,
-        acos: mlx_arccos,
-        acosh: mlx_arccosh,
-        asin: mlx_arcsin,
-        asinh: mlx_arcsinh,
-        atan: mlx_arctan,
-        atanh: mlx_arctanh,
+        abs: mlx_abs [Abs],
+        acos: mlx_arccos [Scalar(libm::acosf)],
+        acosh: mlx_arccosh [Scalar(acosh)],
+        asin: mlx_arcsin [Scalar(libm::asinf)],
+        asinh: mlx_arcsinh [Scalar(libm::asinhf)],
+        atan: mlx_arctan [Atan],
+        atanh: mlx_arctanh [Scalar(libm::atanhf)],
         bit_not: mlx_bitwise_invert,
-        ceil: mlx_ceil,
+        ceil: mlx_ceil [Ceil],
         cos: mlx_cos [Cos] => libm::cos,
-        cosh: mlx_cosh,
+        cosh: mlx_cosh [Scalar(libm::coshf)],
         erf: mlx_erf [Erf] => libm::erf,
         exp: mlx_exp [Exp] => libm::exp,
-        expm1: mlx_expm1 => libm::expm1,
-        floor: mlx_floor,
-        log: mlx_log,
-        log1p: mlx_log1p => libm::log1p,
-        neg: mlx_negative,
-        not: mlx_logical_not,
+        expm1: mlx_expm1 [Expm1] => libm::expm1,
+        floor: mlx_floor [Floor],
+        log: mlx_log [Log],
+        log1p: mlx_log1p [Log1p] => libm::log1p,
+        neg: mlx_negative [Neg],
+        not: mlx_logical_not [Not],
         round: round_to_even [Round],
-        rsqrt: mlx_rsqrt,
+        rsqrt: mlx_rsqrt [Rsqrt],
         sigmoid: mlx_sigmoid [Sigmoid] => sigmoid,
-        sign: mlx_sign,
+        sign: mlx_sign [Sign],
         sin: mlx_sin [Sin] => libm::sin,
-        sinh: mlx_sinh,
-        sqrt: mlx_sqrt,
+        sinh: mlx_sinh [Scalar(libm::sinhf)],
+        sqrt: mlx_sqrt [Sqrt],
         square: mlx_square [Square],
-        tan: mlx_tan,
+        tan: mlx_tan [Scalar(libm::tanf)],
         tanh: mlx_tanh [Tanh],
     }
 
@@ -93,13 +98,13 @@ impl Array {
         pub maximum: mlx_maximum [Maximum],
         pub minimum: mlx_minimum [Minimum],
         pub equal: mlx_equal [Equal],
-        pub not_equal: mlx_not_equal,
+        pub not_equal: mlx_not_equal [NotEqual],
         pub less: mlx_less [Less],
-        pub less_equal: mlx_less_equal,
+        pub less_equal: mlx_less_equal [LessEqual],
         pub greater: mlx_greater [Greater],
-        pub greater_equal: mlx_greater_equal,
-        pub and: mlx_logical_and,
-        pub or: mlx_logical_or,
+        pub greater_equal: mlx_greater_equal [GreaterEqual],
+        pub and: mlx_logical_and [And],
+        pub or: mlx_logical_or [Or],
         pub bit_and: mlx_bitwise_and,
         pub bit_or: mlx_bitwise_or,
         pub bit_xor: mlx_bitwise_xor,
@@ -109,7 +114,7 @@ impl Array {
         float_divide: mlx_divide [Div],
         // Which way this rounds a negative quotient depends on MLX's version.
         rounding_divide: mlx_floor_divide,
-        power: mlx_power,
+        power: mlx_power [Power],
     }
 
     /// Converts the values. Narrow types are their carriers here, and are not decoded.

@@ -8,6 +8,7 @@ use crate::ir::{DType, Shape, Tensor};
 use crate::mlx::Array;
 use crate::mlx::array::list::List;
 use crate::mlx::array::raw::{narrow, narrow_all};
+use crate::mlx::backend::cpu;
 use crate::sys::mlx::*;
 
 /// Metal binds 31 buffers to a kernel, and its gather uses 20 before the first index array.
@@ -130,8 +131,17 @@ impl Array {
         if let Ok(&dim) = dims.iter().all_equal_value() {
             return self.indices_into(dim);
         }
-        if let Some(numbers) = self.host_numbers() {
-            let mut pairs = numbers.map(|number| number.to_int() as i64).zip(dims.iter().cycle());
+        let shortest = dims.iter().min().map_or(0, |&dim| i128::from(dim));
+        if self.known_extremes().is_some_and(|(least, most)| least >= -shortest && most < shortest) {
+            return Ok(self.clone());
+        }
+        // NonZero gives a row for each axis, which exports transpose.
+        let (stored, order) = self.untransposed();
+        let tuple_axis = order.map_or(self.rank() - 1, |order| order[self.rank() - 1] as usize);
+        if let Some(numbers) = stored.host_numbers() {
+            let run = stored.shape()[tuple_axis + 1..].iter().product::<i64>() as usize;
+            let bounds = dims.iter().flat_map(|dim| std::iter::repeat_n(dim, run)).cycle();
+            let mut pairs = numbers.map(|number| number.to_int() as i64).zip(bounds);
             if let Some((index, dim)) = pairs.find(|&(index, &dim)| !(-dim..dim).contains(&index)) {
                 bail!("index {index} is outside [{}, {}]", -dim, dim - 1);
             }
@@ -155,6 +165,9 @@ impl Array {
         if !(1..=MOST_INDEX_ARRAYS).contains(&positions.indices.len()) {
             return self.reshape(&[&[-1], rest].concat())?.gather(&positions.merged()?);
         }
+        if let Some(fast) = cpu::gather(self, &positions.indices, &positions.shape)? {
+            return Ok(fast);
+        }
         let (list, axes) = positions.raw()?;
         let sizes = narrow_all(&[&vec![1; axes.len()], rest].concat())?;
         kernel!(mlx_gather(self.raw(), list.0, axes.as_ptr(), axes.len(), sizes.as_ptr(), sizes.len()))?
@@ -174,6 +187,13 @@ impl Array {
             let dims = [&self.shape()[..axis], indices.shape(), &self.shape()[axis + 1..]].concat();
             return Self::full(&dims, self.dtype(), 0);
         }
+        self.take_unguarded(&indices, axis)
+    }
+
+    pub(super) fn take_unguarded(&self, indices: &Self, axis: usize) -> Result<Self> {
+        if let Some(fast) = cpu::take(self, indices, axis)? {
+            return Ok(fast);
+        }
         kernel!(mlx_take_axis(self.raw(), indices.raw(), axis as i32))
     }
 
@@ -186,6 +206,13 @@ impl Array {
             let mut others = Shape::from_slice(self.shape());
             others[axis] = 1;
             return Self::full(&shape::broadcast(&others, indices.shape())?, self.dtype(), 0);
+        }
+        self.take_along_unguarded(&indices, axis)
+    }
+
+    pub(super) fn take_along_unguarded(&self, indices: &Self, axis: usize) -> Result<Self> {
+        if let Some(fast) = cpu::take_along(self, indices, axis)? {
+            return Ok(fast);
         }
         kernel!(mlx_take_along_axis(self.raw(), indices.raw(), axis as i32))
     }
@@ -268,15 +295,18 @@ impl Array {
             spans[axis] = if step == 0 { Span::new(start, 1) } else { Span { start, len, step } };
             return slice(self, &spans)?.broadcast_to(&dims);
         }
-        if len % dim == 0 && follows(&|at| at / (len / dim)) {
-            return self.repeat_axis(axis, 1, len / dim);
-        }
         self.along_stored_axis(axis, |x, axis| {
+            if let Some(fast) = cpu::take(x, &table, axis)? {
+                return Ok(fast);
+            }
+            if len % dim == 0 && follows(&|at| at / (len / dim)) {
+                return x.repeat_axis(axis, 1, len / dim);
+            }
             let outer = x.shape()[..axis].iter().product();
             let row = x.shape()[axis + 1..].iter().product();
             if row < LONG_ROW || outer * dim > i32::MAX.into() {
                 let table = table.laid_along(axis, x.rank())?;
-                return kernel!(mlx_take_along_axis(x.raw(), table.raw(), axis as i32));
+                return x.take_along_unguarded(&table, axis);
             }
             // One index into the first axis of a matrix is the form that Metal has a fast kernel for.
             let starts = Self::table(outer, |at| at * dim)?.unsqueeze(1)?;

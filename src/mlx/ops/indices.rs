@@ -48,14 +48,23 @@ impl Indices {
         Ok(Self { array: keys.argsort(axis)?.bitcast(DType::U32)?, bound: keys.dim(axis)? })
     }
 
+    /// For the result of a kernel that keeps to the bound.
+    pub(super) fn trusted(array: Array, bound: i64) -> Self {
+        Self { array, bound }
+    }
+
     pub fn array(&self) -> &Array {
         &self.array
     }
 
     /// The raw indices, if they fit an axis of size `dim`.
     pub(in crate::mlx) fn raw_for(&self, dim: i64) -> Result<mlx_array> {
+        Ok(self.for_axis_of(dim)?.raw())
+    }
+
+    pub(super) fn for_axis_of(&self, dim: i64) -> Result<&Array> {
         ensure!(self.bound <= dim, "indices below {} do not fit an axis of {dim}", self.bound);
-        Ok(self.array.raw())
+        Ok(&self.array)
     }
 
     pub fn reshape(&self, dims: &[i64]) -> Result<Self> {
@@ -81,14 +90,12 @@ impl Indices {
 impl Array {
     /// Like [`Self::take`] on the first axis, with no guard to pay for.
     pub fn take_rows(&self, indices: &Indices) -> Result<Self> {
-        let indices = indices.raw_for(self.dim(0)?)?;
-        kernel!(mlx_take_axis(self.raw(), indices, 0))
+        self.take_unguarded(indices.for_axis_of(self.dim(0)?)?, 0)
     }
 
     /// Like [`Self::take_along`] on the last axis, with no guard to pay for.
     pub fn take_along_last(&self, indices: &Indices) -> Result<Self> {
-        let indices = indices.raw_for(self.dim(-1)?)?;
-        kernel!(mlx_take_along_axis(self.raw(), indices, -1))
+        self.take_along_unguarded(indices.for_axis_of(self.dim(-1)?)?, self.rank() - 1)
     }
 }
 

@@ -6,10 +6,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::ir::DType;
 use crate::ir::shape::{self, Span};
+use crate::ir::{DType, Tensor};
 use crate::mlx::backend::quirks;
-use crate::mlx::{Array, Window, fused};
+use crate::mlx::{Array, Reduction, Window, fused};
 
 /// 8-bit integers that stand for their distance from `zero`, which broadcasts to them.
 pub struct Offset {
@@ -30,21 +30,76 @@ impl Offset {
         Ok(Self { values: values.clone(), zero })
     }
 
-    fn floats(&self) -> Result<Array> {
+    pub fn values(&self) -> &Array {
+        &self.values
+    }
+
+    /// The values and their zero point as uint8, for which signed ones move up by 128.
+    pub(super) fn unsigned(&self) -> Result<(Array, Array)> {
+        let zero = self.zero.clone().map_or_else(|| Array::scalar(self.values.dtype(), 0), Ok)?;
+        if self.values.dtype() == DType::U8 {
+            return Ok((self.values.clone(), zero));
+        }
+        let moved = |x: &Array| x.cast(DType::F32)?.add(128)?.cast(DType::U8);
+        Ok((moved(&self.values)?, moved(&zero)?))
+    }
+
+    /// The distances in float32.
+    pub fn floats(&self) -> Result<Array> {
         match &self.zero {
             Some(zero) => fused([&self.values, zero], |x| x[0].cast(DType::F32)?.sub(&x[1])),
             None => self.values.cast(DType::F32),
         }
     }
 
+    /// The distances times a float32 `scale`.
+    pub fn scaled(&self, scale: &Array) -> Result<Array> {
+        match &self.zero {
+            Some(zero) => {
+                fused([&self.values, zero, scale], |x| x[0].cast(DType::F32)?.sub(&x[1])?.mul(&x[2]))
+            }
+            None => fused([&self.values, scale], |x| x[0].cast(DType::F32)?.mul(&x[1])),
+        }
+    }
+
+    /// The longest rows that [`Self::matmul_by_digits`] takes, with digits of one bit.
+    pub const MOST_DIGIT_TERMS: i64 = (1 << 24) / (256 * 2);
+
+    /// An int32 product with 8-bit weights, which `multiply` computes in float32 and cannot cut into blocks.
+    /// We are split into digits that are small enough for exact sums, and all go through it as one batch.
+    pub fn matmul_by_digits(&self, multiply: impl Fn(&Array) -> Result<Array>) -> Result<Array> {
+        let terms = self.values.dim(-1)?;
+        ensure!((1..=Self::MOST_DIGIT_TERMS).contains(&terms), "sums of {terms} terms cannot be exact");
+        let largest_digit = (1 << 24) / (256 * terms);
+        if largest_digit >= self.reach() {
+            return multiply(&self.floats()?)?.cast(DType::I32);
+        }
+        let bits = largest_digit.ilog2();
+        let count = 8u32.div_ceil(bits);
+        let dims = [vec![count.into()], vec![1; self.values.rank()]].concat();
+        let places = Tensor::new(DType::I32, &dims, (0..count).map(|digit| 1i64 << (digit * bits)))?;
+        let places = Array::from_tensor(&places)?;
+        let base = Array::scalar(DType::F32, 1i64 << bits)?;
+        let zero = self.zero.clone().map_or_else(|| Array::scalar(self.values.dtype(), 0), Ok)?;
+        let digits = fused([&self.values, &zero, &places, &base], |x| {
+            let distance = x[0].cast(DType::F32)?.sub(&x[1])?;
+            let shifted = distance.abs()?.div(&x[2])?.floor()?;
+            shifted.sub(shifted.div(&x[3])?.floor()?.mul(&x[3])?)?.mul(distance.sign()?)
+        })?;
+        let parts = fused([&multiply(&digits)?, &places], |x| x[0].cast(DType::I32)?.mul(&x[1]))?;
+        parts.reduce(Reduction::Sum, &[0], false)
+    }
+
+    /// A bound on the distances.
+    fn reach(&self) -> i64 {
+        let middle = if self.values.dtype() == DType::I8 { 0 } else { 128 };
+        let centered = |zero: &Array| zero.is_known_to(|value| value == middle);
+        if self.zero.as_ref().map_or(middle == 0, centered) { 128 } else { 256 }
+    }
+
     /// How many products of ours and `other`'s elements float32 is sure to add exactly.
     fn exact_terms(&self, other: &Self) -> i64 {
-        let reach = |one: &Self| {
-            let middle = if one.values.dtype() == DType::I8 { 0 } else { 128 };
-            let centered = |zero: &Array| zero.is_known_to(|value| value == middle);
-            if one.zero.as_ref().map_or(middle == 0, centered) { 128 } else { 256 }
-        };
-        (1 << 24) / (reach(self) * reach(other))
+        (1 << 24) / (self.reach() * other.reach())
     }
 
     /// NumPy's `matmul`, in int32.
@@ -65,6 +120,15 @@ impl Offset {
         starts.try_fold(part(0)?.cast(DType::I32)?, |sum, start| {
             fused([&sum, &part(start)?], |x| x[0].add(x[1].cast(DType::I32)?))
         })
+    }
+
+    /// `[batch, positions..., patch]` for a channels-last array with one zero point, which is its padding.
+    pub fn patches(&self, windows: &[Window]) -> Result<Self> {
+        let x = &self.values;
+        ensure!(self.zero.as_ref().is_none_or(|zero| zero.rank() == 0), "{x} has more than one zero point");
+        let fill = self.zero.clone().map_or_else(|| Array::scalar(x.dtype(), 0), Ok)?;
+        let values = x.windows(windows, fill)?.flatten_from(1 + windows.len() as i64)?;
+        Ok(Self { values, zero: self.zero.clone() })
     }
 
     /// [`Array::conv`], in int32. Our zero point is a scalar, and the weights' may be one per output.

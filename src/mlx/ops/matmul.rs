@@ -5,18 +5,20 @@ use anyhow::{Result, ensure};
 use crate::ir::shape::{self, Span};
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
-use crate::mlx::{Array, Reduction};
+use crate::mlx::runtime::counters;
+use crate::mlx::{Array, Cost, Pieces, Reduction};
 use crate::sys::mlx::*;
 
-/// The most partial products of an integer matmul that exist at once, unless one term has more.
-const INTEGER_PRODUCTS: usize = 1 << 22;
+/// A product with fewer rows spends much of its time on reading the other matrix.
+pub(super) const FEWEST_ROWS: i64 = 64;
 
 /// Multiplies in float32 where half precision would be slower.
 fn in_fast_type<const N: usize>(
     operands: [&Array; N],
     multiply: impl FnOnce([&Array; N]) -> Result<Array>,
 ) -> Result<Array> {
-    if quirks::SLOW_HALF_MATMUL.is_present() && operands[0].dtype().is_half() {
+    if quirks::SLOW_HALF_MATMUL.is_present() && operands[0].dtype().is_half() && !cpu::is_packed(operands[1])
+    {
         return Array::in_float32(operands, multiply);
     }
     multiply(operands)
@@ -35,6 +37,9 @@ impl Array {
             return self.unsqueeze(0)?.matmul(other)?.reshape(&dims);
         }
         ensure!(self.dim(-1)? == other.dim(-2)?, mismatch());
+        if let Some(fast) = cpu::wide_product(self, other)? {
+            return Ok(fast);
+        }
         if self.dtype().is_float() && self.size() > 0 && other.size() > 0 {
             let terms = self.dim(-1)? as usize;
             let is_dot_product = self.size() == terms && other.size() == terms;
@@ -44,7 +49,9 @@ impl Array {
                 return kernel!(mlx_matmul(a.raw(), b.raw()));
             }
             return in_fast_type([self, other], |[a, b]| {
-                cpu::matmul(a, b, 1.0, None)?.map_or_else(|| kernel!(mlx_matmul(a.raw(), b.raw())), Ok)
+                a.by_rows(b.dim(-1)?, |a, _| {
+                    cpu::matmul(a, b, 1.0, None)?.map_or_else(|| kernel!(mlx_matmul(a.raw(), b.raw())), Ok)
+                })
             });
         }
 
@@ -54,11 +61,13 @@ impl Array {
         dims.extend([self.dim(-2)?, other.dim(-1)?]);
         let mut sum = Self::full(&dims, self.dtype(), 0)?;
         let terms = self.dim(-1)?;
-        let block = (INTEGER_PRODUCTS / sum.size().max(1)).max(1);
         let rows = self.unsqueeze(-1)?;
         let columns = other.unsqueeze(-3)?;
-        for start in (0..terms).step_by(block) {
-            let span = Span::new(start, (terms - start).min(block as i64));
+        let mut pieces = Pieces::begin();
+        for span in Pieces::spans(terms, Cost::scratch(sum.nbytes())) {
+            if span.start > 0 {
+                pieces.settle(&[], &[&sum])?;
+            }
             let products = rows.slice_axis(-2, span)?.mul(columns.slice_axis(-2, span)?)?;
             sum = sum.add(products.reduce(Reduction::Sum, &[-2], false)?)?;
         }
@@ -95,10 +104,35 @@ impl Array {
 
     fn addmm(&self, other: &Self, addend: &Self, alpha: f32, beta: f32) -> Result<Self> {
         in_fast_type([self, other, addend], |[a, b, c]| {
-            if let Some(fast) = cpu::matmul(a, b, alpha, Some((c, beta)))? {
-                return Ok(fast);
+            a.by_rows(b.dim(-1)?, |a, rows| {
+                let c = if c.rank() == 2 && c.dim(0)? > 1 { &c.slice_axis(0, rows)? } else { c };
+                if let Some(fast) = cpu::matmul(a, b, alpha, Some((c, beta)))? {
+                    return Ok(fast);
+                }
+                kernel!(mlx_addmm(c.raw(), a.raw(), b.raw(), alpha, beta))
+            })
+        })
+    }
+
+    /// Joins what `multiply` gives for some of our rows at a time, in a product with this many `columns`.
+    pub(in crate::mlx) fn by_rows(
+        &self,
+        columns: i64,
+        multiply: impl Fn(&Self, Span) -> Result<Self>,
+    ) -> Result<Self> {
+        let rows = self.dim(-2)?;
+        let for_each_row = (2 * self.size() / rows.max(1) as usize).saturating_mul(columns as usize);
+        let batch = self.size() as i64 / (rows * self.dim(-1)?).max(1);
+        let cost =
+            Cost { scratch_bytes: 0, operations: for_each_row as u64, fewest: FEWEST_ROWS / batch.max(1) };
+        Self::in_pieces(rows, cost, -2, |span| {
+            counters::performs(for_each_row, span.len as usize);
+            let part = self.slice_axis(-2, span)?;
+            if batch > 1 && part.may_need_a_copy() {
+                // MLX merges the batch with the rows.
+                counters::allocates(part.nbytes());
             }
-            kernel!(mlx_addmm(c.raw(), a.raw(), b.raw(), alpha, beta))
+            multiply(&part, span)
         })
     }
 

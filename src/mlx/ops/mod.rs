@@ -1,7 +1,9 @@
 //! The operations on arrays, each with the guards and detours that it needs.
 
 pub mod activation;
+pub mod algebra;
 pub mod attention;
+pub mod coded;
 pub mod conv;
 pub mod conv_transpose;
 pub mod elementwise;
@@ -12,13 +14,20 @@ pub mod int8;
 pub mod interpolate;
 pub mod low_precision;
 pub mod matmul;
+pub mod minifloat_matrix;
+pub mod moments;
 pub mod norm;
+pub mod pages;
+mod panels;
 pub mod parameters;
 pub mod quantized;
 pub mod random;
 pub mod recurrent;
 pub mod reduce;
+pub mod resample;
 pub mod rounding;
 pub mod scatter;
 pub mod shape;
 pub mod sort;
+pub mod trees;
+pub mod windows;

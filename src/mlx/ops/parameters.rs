@@ -17,6 +17,9 @@ pub struct Window {
 }
 
 impl Window {
+    /// It leaves its axis as it is.
+    pub const UNIT: Self = Self { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+
     /// The distance from the first element to just past the last.
     pub fn extent(&self) -> i64 {
         (self.size - 1) * self.dilation + 1
@@ -42,6 +45,18 @@ impl Window {
     }
 }
 
+/// Weights whose bytes stand for entries in a table, with a scale for each block along a row.
+#[derive(Clone)]
+pub struct CodedMatrix {
+    /// uint8, `[rows, columns / weights in a byte]`.
+    pub bytes: Array,
+    /// float32, `[256, weights in a byte]`.
+    pub table: Array,
+    /// float32, `[rows, blocks]`. The last block may be short.
+    pub scales: Array,
+    pub block: i64,
+}
+
 /// Which keys each query may see.
 #[derive(Clone, Copy)]
 pub enum Mask<'a> {
@@ -50,6 +65,12 @@ pub enum Mask<'a> {
     Causal,
     /// Booleans that keep a score, or floats that are added to it.
     Array(&'a Array),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extreme {
+    Largest,
+    Smallest,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,17 +105,54 @@ pub struct QuantizedMatrix<'a> {
     pub bits: i64,
 }
 
-/// The functions of one operand that the CPU has a kernel of ours for.
+/// 8-bit weights that [`Int8Panels::pack`] has laid out.
+#[allow(dead_code, reason = "only Linux's CPU kernels read it")]
+pub struct Int8Panels<'a> {
+    pub panels: &'a Array,
+    /// int32, one for all outputs or one for each. Those of unsigned weights are less by 128.
+    pub zeros: Option<&'a Array>,
+    /// The weights' own, `[outputs, window..., channels / groups]`.
+    pub dims: &'a [i64],
+    pub groups: i64,
+}
+
+/// Weights that have a scale for each block along a row, for a product that rounds its rows to 8 bits.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockFormat {
+    /// 4 or 8.
+    pub bits: i64,
+    /// A power of two from 16 up.
+    pub size: i64,
+    /// Without them, the zero point is the middle of the codes' range.
+    pub has_biases: bool,
+}
+
+/// The functions of one operand that the CPU's fused kernel has.
 #[derive(Clone, Copy)]
+#[allow(dead_code, reason = "only Linux's CPU kernels read it")]
 pub enum Unary {
+    Abs,
+    Atan,
+    Ceil,
     Cos,
     Erf,
     Exp,
+    Expm1,
+    Floor,
+    Log,
+    Log1p,
+    Neg,
+    Not,
     Round,
+    Rsqrt,
     Sigmoid,
+    Sign,
     Sin,
+    Sqrt,
     Square,
     Tanh,
+    /// One that is computed an element at a time.
+    Scalar(fn(f32) -> f32),
 }
 
 /// Likewise for two operands.
@@ -104,11 +162,17 @@ pub enum Binary {
     Sub,
     Mul,
     Div,
+    Power,
     Maximum,
     Minimum,
     Equal,
+    NotEqual,
     Less,
+    LessEqual,
     Greater,
+    GreaterEqual,
+    And,
+    Or,
 }
 
 /// What a recurrent layer steps through.
@@ -163,4 +227,33 @@ pub struct RecurrentLayer {
     pub cell: Cell,
     /// They multiply the hidden state, and are `[directions, hidden, gates * hidden]`.
     pub weights: Array,
+}
+
+/// What a recurrent layer may add to its plain cell. Only the CPU has a kernel for these.
+#[derive(Clone, Copy, Default)]
+#[allow(dead_code, reason = "only Linux's CPU kernels read it all")]
+pub struct CellExtras<'a> {
+    /// A bound on what each gate is given.
+    pub clip: Option<f32>,
+    /// With these, each direction's hidden states are quantized together for their product, and they scale
+    /// its columns. They broadcast to `[directions, 1, gates * hidden]`.
+    pub weight_scales: Option<&'a Array>,
+}
+
+/// Decision trees as tables.
+pub struct DecisionTrees<'a> {
+    /// For each node its feature, its test and its two children, as int32. A leaf is its own child.
+    pub links: &'a Array,
+    pub thresholds: &'a Array,
+    pub roots: &'a Array,
+    /// The most branches that a sample passes.
+    pub depth: usize,
+}
+
+/// How a feature compares with a threshold. A test is the set of outcomes that lead to the first child.
+impl DecisionTrees<'_> {
+    pub const LESS: i64 = 1;
+    pub const EQUAL: i64 = 2;
+    pub const GREATER: i64 = 4;
+    pub const MISSING: i64 = 8;
 }

@@ -13,7 +13,7 @@ use crate::mlx::backend::quirks;
 use crate::mlx::{Array, Indices, QuantizedMatrix};
 use crate::sys::mlx::*;
 
-fn given(value: i64) -> Result<mlx_optional_int> {
+pub(super) fn given(value: i64) -> Result<mlx_optional_int> {
     Ok(mlx_optional_int { value: narrow(value)? as c_int, has_value: true })
 }
 
@@ -49,6 +49,10 @@ impl QuantizedMatrix<'_> {
 
     /// `x` times the transpose of the one matrix.
     pub fn apply(&self, x: &Array) -> Result<Array> {
+        x.by_rows(self.words.dim(-2)?, |x, _| self.apply_at_once(x))
+    }
+
+    fn apply_at_once(&self, x: &Array) -> Result<Array> {
         let group = self.group_for(x)?;
         let words = self.words;
         if let Some(fast) = cpu::quantized_matmul(x, self, group)? {
@@ -79,10 +83,15 @@ impl QuantizedMatrix<'_> {
                 self.apply_gathered(&x.slice_axis(0, span)?, &picks.slice_axis(0, span)?, sorted)
             });
         }
-        let picks = picks.raw_for(self.words.dims::<3>()?[0])?;
+        let picks = picks.for_axis_of(self.words.dims::<3>()?[0])?;
+        let group = self.group_for(x)?;
+        if let Some(fast) = cpu::gathered_matmul(x, self, group, picks)? {
+            return Ok(fast);
+        }
+        let picks = picks.raw();
         let is_ragged = self.columns()? % 64 != 0 || self.words.dim(-2)? > MOST_ROWS;
         let sorted = sorted && !quirks::SORTED_EXPERT_TILES.needs_detour(is_ragged);
-        let group = given(self.group_for(x)?)?;
+        let group = given(group)?;
         let bits = given(self.bits)?;
         let mode = c"affine".as_ptr();
         Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {

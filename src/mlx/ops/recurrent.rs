@@ -3,15 +3,16 @@
 //! Both directions advance together: a state is `[directions, batch, hidden]`. Every row takes every
 //! step, and the lengths only pick among the results, so that they add nothing to a step.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::parameters::{Cell, RecurrentLayer, Sequences};
+use super::parameters::{Cell, CellExtras, RecurrentLayer, Sequences};
 use crate::ir::DType;
 use crate::ir::shape::Span;
+use crate::mlx::backend::cpu;
 use crate::mlx::backend::metal::recurrent as metal;
 use crate::mlx::backend::metal::trial::{Trial, sample_array};
-use crate::mlx::{Array, formula};
+use crate::mlx::{Array, Pieces, formula};
 
 fn join(parts: &[Array], axis: i64) -> Result<Array> {
     Array::concat(&parts.iter().collect_vec(), axis)
@@ -40,7 +41,7 @@ impl Array {
 
 impl Sequences {
     /// Turns `[directions, steps, batch, size]` between the order of time and that of the work.
-    fn turned(&self, x: &Array) -> Result<Array> {
+    pub fn turned(&self, x: &Array) -> Result<Array> {
         let steps = x.dim(1)?;
         x.by_direction(|at, x| match &self.lengths {
             _ if !self.backward[at] => Ok(x),
@@ -60,9 +61,22 @@ impl Sequences {
         let mut last = self.initial.clone();
         let mut history = vec![vec![Array::full(&[directions, 0, hidden], dtype, 0)?]; last.len()];
         let steps_with_work = if batch * hidden > 0 { steps } else { 0 };
+        let kept_states = if self.lengths.is_some() { last.len() } else { 1 };
+        let mut pieces = Pieces::begin();
+        // The history's entries before this one are whole pieces, and the others single steps.
+        let mut settled = 1;
         for at in 0..steps_with_work {
             last = step(at, &inputs.slice_axis(1, Span::new(at * batch, batch))?, &last)?;
-            history.iter_mut().zip(&last).for_each(|(all, state)| all.push(state.clone()));
+            history.iter_mut().zip(&last).take(kept_states).for_each(|(all, state)| all.push(state.clone()));
+            if pieces.is_due() {
+                for all in &mut history[..kept_states] {
+                    let piece = join(&all.split_off(settled), 1)?;
+                    all.push(piece);
+                }
+                let results = history[..kept_states].iter().map(|all| &all[settled]).collect_vec();
+                pieces.settle(&results, &last.iter().collect_vec())?;
+                settled += 1;
+            }
         }
         let all = |state: usize| join(&history[state], 1)?.reshape(&[directions, steps, batch, hidden]);
         let forward = all(0)?;
@@ -95,7 +109,7 @@ impl Cell {
 }
 
 impl RecurrentLayer {
-    /// Like [`Sequences::unroll`]. On Metal it is one dispatch, however many steps there are.
+    /// Like [`Sequences::unroll`]. On Metal and on Linux's CPU it is one kernel, however many steps there are.
     pub fn run(&self) -> Result<Vec<Array>> {
         static TRIALS: [Trial; 4] = [
             Trial::new("RNN", 1),
@@ -103,6 +117,9 @@ impl RecurrentLayer {
             Trial::new("GRU with linear_before_reset", 1),
             Trial::new("LSTM", 1),
         ];
+        if let Some(results) = self.run_on_cpu(CellExtras::default())? {
+            return Ok(results);
+        }
         if !metal::takes(self)? {
             return self.unrolled();
         }
@@ -113,6 +130,41 @@ impl RecurrentLayer {
             Cell::Lstm => &TRIALS[3],
         };
         trial.choose(self, || self.sample(), metal::run, Self::unrolled)
+    }
+
+    /// Like [`Self::run`], if the device is a CPU that has one kernel for it.
+    pub fn run_on_cpu(&self, extras: CellExtras) -> Result<Option<Vec<Array>>> {
+        self.check_shapes()?;
+        let Some(states) = cpu::recur(self, extras)? else { return Ok(None) };
+        let steps = self.sequences.projected.dim(1)?;
+        let mut results = vec![states.slice_axis(0, Span::new(0, steps))?];
+        for at in steps..states.dim(0)? {
+            results.push(states.slice_axis(0, Span::new(at, 1))?.reshape(&states.shape()[1..])?);
+        }
+        Ok(Some(results))
+    }
+
+    /// The kernels check nothing themselves.
+    fn check_shapes(&self) -> Result<()> {
+        let projected = &self.sequences.projected;
+        let [directions, _, _, width] = projected.dims()?;
+        let hidden = self.weights.dim(1)?;
+        let (gates, states) = match &self.cell {
+            Cell::Rnn => (1, 1),
+            Cell::Gru => (3, 1),
+            Cell::GruResetLast { bias } => {
+                ensure!(bias.shape() == [directions, 1, width], "the bias {bias} does not fit {projected}");
+                (3, 1)
+            }
+            Cell::Lstm => (4, 2),
+        };
+        let initial = &self.sequences.initial;
+        let fits = self.weights.shape() == [directions, hidden, width]
+            && width == gates * hidden
+            && initial.len() == states
+            && initial.iter().all(|state| state.shape()[2] == hidden);
+        ensure!(fits, "the weights {} and the states do not fit {projected}", self.weights);
+        Ok(())
     }
 
     fn unrolled(&self) -> Result<Vec<Array>> {

@@ -111,6 +111,11 @@ impl Array {
     }
 
     pub fn log_softmax(&self, axis: i64) -> Result<Self> {
+        if self.axis(axis)? + 1 == self.rank()
+            && let Some(fast) = cpu::log_softmax(self)?
+        {
+            return Ok(fast);
+        }
         let x = self;
         let peak = self.reduce(Reduction::Max, &[axis], true)?;
         let sum = x.exp_sum_below(&peak, &[axis], true)?;

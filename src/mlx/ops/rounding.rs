@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::ir::DType;
+use crate::mlx::backend::cpu;
 use crate::mlx::backend::metal::quantize as metal;
 use crate::mlx::backend::metal::trial::{Trial, sample_array};
 use crate::mlx::{Array, Reduction, fused};
@@ -12,12 +13,33 @@ macro_rules! rounded {
     ($x:ident.$method:ident($parameter:expr), $zero:expr, $to:expr) => {{
         let (least, most) = $to.extremes();
         let zero = $zero.cloned().map_or_else(|| Array::scalar($to, 0), Ok)?;
-        fused([$x, $parameter, &zero, &Array::scalar($to, least)?, &Array::scalar($to, most)?], |x| {
-            let moved = x[0].cast(DType::F32)?.$method(x[1].cast(DType::F32)?)?.round()?.add(&x[2])?;
-            // NaN becomes the least value, as on the CPU provider.
-            moved.keep_where(&moved.greater(&x[3])?, &x[3])?.minimum(&x[4])?.cast(x[3].dtype())
-        })
+        let operands = [$x, $parameter, &zero, &Array::scalar($to, least)?, &Array::scalar($to, most)?];
+        fn steps(x: &[Array]) -> Result<Array> {
+            x[0].cast(DType::F32)?.$method(x[1].cast(DType::F32)?)
+        }
+        if matches!($to, DType::U8 | DType::I8) {
+            fused(operands, |x| to_whole_bytes(&steps(x)?, &x[2..]))
+        } else {
+            fused(operands, |x| to_codes(&steps(x)?, &x[2..]))
+        }
     }};
+}
+
+/// `parameters` are the zero point, and the least and the greatest code.
+fn to_codes(steps: &Array, parameters: &[Array]) -> Result<Array> {
+    let [zero, least, most] = parameters else { unreachable!("there are three") };
+    let moved = steps.round()?.add(zero)?;
+    // NaN becomes the least value, as on the CPU provider.
+    moved.keep_where(&moved.greater(least)?, least)?.minimum(most)?.cast(least.dtype())
+}
+
+/// [`to_codes`] for codes that have the whole range of their type.
+fn to_whole_bytes(steps: &Array, parameters: &[Array]) -> Result<Array> {
+    let dtype = parameters[1].dtype();
+    match cpu::saturate(steps, &parameters[0], dtype)? {
+        Some(fast) => fast.cast(dtype),
+        None => to_codes(steps, parameters),
+    }
 }
 
 impl Array {
@@ -25,7 +47,16 @@ impl Array {
         rounded!(self.div(scale), zero, to)
     }
 
-    /// Takes these int32 sums to the scale of a quantized result.
+    /// Whole numbers in float32 as the nearest ones of the 8-bit type `to`.
+    pub fn saturate(&self, to: DType) -> Result<Self> {
+        if let Some(fast) = cpu::saturate(self, &Self::scalar(DType::F32, 0)?, to)? {
+            return fast.cast(to);
+        }
+        let (least, most) = to.extremes();
+        self.keep_where(&self.greater(least)?, least)?.minimum(most)?.cast(to)
+    }
+
+    /// Takes these whole sums to the scale of a quantized result.
     pub fn requantize(&self, factor: &Self, zero: Option<&Self>, to: DType) -> Result<Self> {
         rounded!(self.mul(factor), zero, to)
     }

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Shape};
-use crate::mlx::backend::quirks;
+use crate::mlx::backend::{cpu, quirks};
 use crate::mlx::{Array, IndexTuples, Reduction};
 use crate::sys::mlx::*;
 
@@ -40,6 +40,9 @@ impl Array {
         ensure!(updates.shape() == dims, "the updates {updates} do not have the shape {dims:?}");
         if updates.size() == 0 {
             return Ok(self.clone());
+        }
+        if let Some(fast) = cpu::scatter(self, &positions.indices, &positions.shape, updates, reduction)? {
+            return Ok(fast.laid_out_like(self));
         }
         // MLX gives the updates the axes of the positions and all of ours.
         let axes = positions.shape.len() + self.rank();

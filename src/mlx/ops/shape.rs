@@ -8,7 +8,8 @@ use crate::ir::{DType, Shape};
 use crate::mlx::array::layout::inverse;
 use crate::mlx::array::list::List;
 use crate::mlx::array::raw::{narrow, narrow_all, raw_dtype, raw_shape};
-use crate::mlx::backend::quirks;
+use crate::mlx::backend::{cpu, quirks};
+use crate::mlx::runtime::counters;
 use crate::mlx::{Array, IntoArray};
 use crate::sys::mlx::*;
 
@@ -36,6 +37,9 @@ impl Array {
         if self.is_too_wide_to_transpose() {
             return self.copied()?.reshape(&target);
         }
+        if let Some(fast) = cpu::reshape(self, &target)? {
+            return fast.drawn_from(self).launched();
+        }
         let raw = raw_shape(&target)?;
         let mut reshaped = view!(mlx_reshape(self.raw(), raw.as_ptr(), raw.len()))?;
         // MLX still marks a column-major array so once an axis is split, and its elementwise kernels then
@@ -48,11 +52,19 @@ impl Array {
         let strides =
             |dims: &[i64]| (0..=dims.len()).map(|at| dims[at..].iter().product()).collect::<Shape>();
         let merges_axes = || !strides(self.shape()).iter().all(|stride| strides(&target).contains(stride));
-        if self.lineage().transpose_of.is_some() && merges_axes() {
-            reshaped.launched()
-        } else {
-            Ok(reshaped)
+        let is_transposed = self.lineage().transpose_of.is_some();
+        if !is_transposed && !self.lineage().is_strided {
+            return Ok(reshaped);
         }
+        if !merges_axes() {
+            return Ok(reshaped.with_lineage(|lineage| lineage.is_strided = true));
+        }
+        if is_transposed {
+            return reshaped.launched();
+        }
+        // Only the strides could tell whether this copies, so its memory is counted, but no kernel.
+        counters::allocates(reshaped.nbytes());
+        Ok(reshaped)
     }
 
     /// A transpose that moves nothing.
@@ -86,7 +98,8 @@ impl Array {
         }
         let raw = raw_shape(target)?;
         Ok(Self::fusable([self], |[x]| view!(mlx_broadcast_to(x.raw(), raw.as_ptr(), raw.len())))?
-            .drawn_from(self))
+            .drawn_from(self)
+            .with_lineage(|lineage| lineage.is_strided = true))
     }
 
     pub fn transpose(&self, order: &[i64]) -> Result<Self> {
@@ -100,8 +113,17 @@ impl Array {
         }
         let raw = narrow_all(&order)?;
         let moves_elements = !order.iter().filter(|&&axis| self.shape()[axis as usize] != 1).is_sorted();
-        let transposed = view!(mlx_transpose_axes(self.raw(), raw.as_ptr(), raw.len()))?.drawn_from(self);
+        let source = self.clone();
+        let view = move || view!(mlx_transpose_axes(source.raw(), raw.as_ptr(), raw.len()));
+        // A later kernel can then still take over the work of the source.
+        let transposed = if moves_elements && self.is_unbuilt() {
+            let dims: Shape = order.iter().map(|&axis| self.shape()[axis as usize]).collect();
+            Self::deferred_view(&dims, self.dtype(), view)?
+        } else {
+            view()?
+        };
         Ok(transposed
+            .drawn_from(self)
             .with_lineage(|lineage| lineage.transpose_of = moves_elements.then(|| (self.clone(), order))))
     }
 
@@ -128,7 +150,7 @@ impl Array {
         slice.in_stored_order(|view| Ok(kernel!(mlx_contiguous(view.raw(), false))?.drawn_from(view)))
     }
 
-    fn in_stored_order(&self, f: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+    pub(in crate::mlx) fn in_stored_order(&self, f: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         match &self.lineage().transpose_of {
             Some((source, order)) => f(source)?.transpose(order),
             None => f(self),
@@ -157,7 +179,12 @@ impl Array {
         let rank = self.rank();
         let slice =
             view!(mlx_slice(self.raw(), start.as_ptr(), rank, stop.as_ptr(), rank, step.as_ptr(), rank))?;
-        Ok(slice.drawn_from(self))
+        let mut inner = spans.iter().zip(self.shape()).skip_while(|(span, _)| span.len == 1).skip(1);
+        let has_gaps = inner.any(|(span, &dim)| span.len < dim) || spans.iter().any(|span| span.step != 1);
+        Ok(slice.drawn_from(self).with_lineage(|lineage| {
+            lineage.is_strided = has_gaps || self.lineage().is_strided;
+            lineage.is_part_of_buffer = true;
+        }))
     }
 
     /// Non-empty spans as NumPy's starts, stops and steps.
@@ -209,14 +236,19 @@ impl Array {
             let sources: Vec<_> = parts.iter().map(|part| part.transpose(&inverse(&order))).try_collect()?;
             return Self::concat(&sources.iter().collect_vec(), order[axis])?.transpose(&order);
         }
-        Self::joined(parts, axis)
+        Self::joined(&parts, axis)
     }
 
     /// Two or more parts that fit together, in a new buffer.
-    pub(in crate::mlx) fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>, axis: usize) -> Result<Self> {
-        let list = List::new(parts)?;
-        Ok(kernel!(mlx_concatenate_axis(list.0, axis as i32))?
-            .with_lineage(|lineage| lineage.fills_buffer = true))
+    pub(in crate::mlx) fn joined(parts: &[&Self], axis: usize) -> Result<Self> {
+        let joined = match cpu::join(parts, axis)? {
+            Some(fast) => fast,
+            None => {
+                let list = List::new(parts.iter().copied())?;
+                kernel!(mlx_concatenate_axis(list.0, axis as i32))?
+            }
+        };
+        Ok(joined.with_lineage(|lineage| lineage.fills_buffer = true))
     }
 
     /// Adds `(before, after)` elements of `value` to each axis.
@@ -240,6 +272,9 @@ impl Array {
         raw_shape(&padded)?;
         if self.size() == 0 {
             return value.broadcast_to(&padded);
+        }
+        if let Some(fast) = cpu::pad(self, &value, &before, &padded)? {
+            return Ok(fast.with_lineage(|lineage| lineage.fills_buffer = true));
         }
         let rank = self.rank();
         let axes = (0..self.rank() as i32).collect_vec();

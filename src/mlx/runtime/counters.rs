@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::state;
-use super::work::Allocations;
+use super::work::{Allocations, Effort};
 use crate::mlx::backend::quirks;
 
 /// A running total for the whole process.
@@ -24,6 +24,9 @@ pub static BUILD_NANOSECONDS: Counter = Counter::new();
 pub static EXPANSION_NANOSECONDS: Counter = Counter::new();
 /// Segments traced for the compile cache.
 pub static RETRACES: Counter = Counter::new();
+/// Nodes that sessions compiled, and nodes that they left to another provider.
+pub static CLAIMED_NODES: Counter = Counter::new();
+pub static REFUSED_NODES: Counter = Counter::new();
 
 /// Every counter, by its public name. New ones go at the end.
 pub static COUNTERS: &[(&CStr, &Counter)] = &[
@@ -34,6 +37,8 @@ pub static COUNTERS: &[(&CStr, &Counter)] = &[
     (c"build_nanoseconds", &BUILD_NANOSECONDS),
     (c"expansion_nanoseconds", &EXPANSION_NANOSECONDS),
     (c"retraces", &RETRACES),
+    (c"claimed_nodes", &CLAIMED_NODES),
+    (c"refused_nodes", &REFUSED_NODES),
 ];
 
 impl Counter {
@@ -43,6 +48,11 @@ impl Counter {
 
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
+    }
+
+    /// Counts something outside a run, from any thread.
+    pub fn add_at_load(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Ordering::Relaxed);
     }
 
     pub(in crate::mlx) fn add(&self, amount: usize) {
@@ -55,6 +65,8 @@ impl Counter {
 /// Counts MLX calls that launch a kernel.
 pub(in crate::mlx) fn launches(kernels: u64) {
     state::with(|state| {
+        state.work.calls += kernels;
+        state.work.effort = state.work.effort + Effort::of_calls(kernels);
         if !state.is_uncounted {
             state.work.kernels += kernels;
             KERNELS.0.fetch_add(kernels, Ordering::Relaxed);
@@ -65,10 +77,23 @@ pub(in crate::mlx) fn launches(kernels: u64) {
 /// Records memory that a kernel will allocate, for its result or for its own use.
 pub(in crate::mlx) fn allocates(bytes: usize) {
     state::with(|state| {
+        state.allocated_bytes = state.allocated_bytes.saturating_add(bytes as u64);
+        state.work.effort = state.work.effort + Effort::of_bytes(bytes as u64);
         let allocations = &mut state.work.allocations;
         allocations.total_bytes = allocations.total_bytes.saturating_add(bytes as u64);
         allocations.largest_bytes = allocations.largest_bytes.max(bytes as u64);
     });
+}
+
+/// Records a kernel's arithmetic, where that outweighs its reading and writing: `each` operations, `count` times.
+pub(in crate::mlx) fn performs(each: usize, count: usize) {
+    let effort = Effort::of_operations(each.saturating_mul(count) as u64);
+    state::with(|state| state.work.effort = state.work.effort + effort);
+}
+
+/// All that the job's kernels have been built to allocate.
+pub fn allocated_bytes() -> u64 {
+    state::with(|state| state.allocated_bytes)
 }
 
 /// Runs `work` without moving the counters. Its memory is still recorded.
@@ -84,7 +109,14 @@ pub(in crate::mlx) fn as_one_kernel<R>(work: impl FnOnce() -> R) -> R {
 
 /// Runs `work` without recording its memory, because its results reuse a buffer or are never evaluated.
 pub(in crate::mlx) fn unallocated<R>(work: impl FnOnce() -> R) -> R {
-    state::replacing(|state| &mut state.work.allocations, Allocations::default(), work).0
+    let allocated_bytes = allocated_bytes();
+    let effort = state::with(|state| state.work.effort);
+    let result = state::replacing(|state| &mut state.work.allocations, Allocations::default(), work).0;
+    state::with(|state| {
+        state.allocated_bytes = allocated_bytes;
+        state.work.effort = effort;
+    });
+    result
 }
 
 /// Adds the time that `work` takes to [`BUILD_NANOSECONDS`], less what it spends waiting.

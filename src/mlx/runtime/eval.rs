@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{counters, events, memory, state};
+use super::{address_space, counters, events, memory, state};
 use crate::ir::DType;
 use crate::mlx::Array;
 use crate::mlx::array::list::List;
@@ -10,12 +10,20 @@ use crate::mlx::backend::{imitation, stream};
 use crate::sys::mlx::*;
 
 fn begin(arrays: &[&Array]) -> Result<List> {
-    state::with(|state| {
+    let recent_bytes = state::with(|state| {
         state.work.effects.is_unrepeatable = true;
         ensure!(!state.forbids_evaluation, "the value depends on data");
-        state.is_unconfirmed = true;
-        Ok(())
+        // The evaluation before this one may have left out the step that called for it.
+        let [earlier, last] = state.allocated_when_evaluated;
+        state.allocated_when_evaluated = [last, state.allocated_bytes];
+        Ok(state.allocated_bytes.saturating_sub(earlier))
     })?;
+    if !address_space::has_room(recent_bytes) {
+        synchronize()?;
+        memory::clear_cache()?;
+        address_space::ensure_room(recent_bytes)?;
+    }
+    state::with(|state| state.is_unconfirmed = true);
     counters::EVALUATIONS.add(1);
     imitation::note_evaluation();
     List::new(arrays.iter().copied())
@@ -36,8 +44,10 @@ fn timed(name: &'static str, work: impl FnOnce() -> Result<()>) -> Result<()> {
 pub fn eval(arrays: &[&Array]) -> Result<()> {
     let list = begin(arrays)?;
     timed("evaluate", || {
-        call!(mlx_eval(list.0))?;
-        synchronize()
+        // Waiting for the arrays only after the device has confirmed them spares one wake-up.
+        call!(mlx_async_eval(list.0))?;
+        synchronize()?;
+        call!(mlx_eval(list.0))
     })
 }
 

@@ -5,6 +5,8 @@ use std::fmt;
 use anyhow::Result;
 
 use super::events;
+use super::ledger::{ledger, read};
+use crate::mlx::backend::quirks;
 use crate::sys::mlx::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +28,26 @@ pub fn set_limit(limit: Limit, bytes: usize) -> Result<usize> {
     match limit {
         Limit::Wired => call!(mlx_set_wired_limit(&mut previous, bytes)),
         Limit::Cache => call!(mlx_set_cache_limit(&mut previous, bytes)),
-        Limit::Memory => call!(mlx_set_memory_limit(&mut previous, bytes)),
+        Limit::Memory => {
+            let miscounted = ledger().miscounted_bytes;
+            call!(mlx_set_memory_limit(&mut previous, bytes.saturating_add(miscounted)))
+        }
     }?;
     Ok(previous)
+}
+
+/// Has runs keep to a memory limit that MLX has accepted.
+pub fn keep_to(limit: usize) {
+    ledger().memory_limit = Some(limit);
+}
+
+pub fn limit() -> Option<u64> {
+    ledger().memory_limit.map(|bytes| bytes as u64)
+}
+
+/// How much more may be allocated, if there is a limit.
+pub fn room() -> Option<u64> {
+    Some(limit()?.saturating_sub(active_bytes().ok()? as u64))
 }
 
 pub fn clear_cache() -> Result<()> {
@@ -38,18 +57,18 @@ pub fn clear_cache() -> Result<()> {
 // The counters belong to MLX's allocator, which all threads share, so once MLX has started, any
 // thread may read them without waiting for a run.
 
-fn read(counter: unsafe extern "C" fn(*mut usize) -> i32) -> Result<usize> {
-    let mut bytes = 0;
-    call!(counter(&mut bytes))?;
-    Ok(bytes)
-}
-
 pub fn active_bytes() -> Result<usize> {
-    read(mlx_get_active_memory)
+    let ledger = ledger();
+    Ok(read(mlx_get_active_memory)?.saturating_sub(ledger.miscounted_bytes))
 }
 
 pub fn peak_bytes() -> Result<usize> {
-    read(mlx_get_peak_memory)
+    ledger().peak_bytes()
+}
+
+/// The caller's memory that runs in progress use in place.
+pub fn borrowed_bytes() -> usize {
+    ledger().borrowed_bytes
 }
 
 pub fn cache_bytes() -> Result<usize> {
@@ -69,5 +88,12 @@ pub fn memory_limit() -> Result<usize> {
 }
 
 pub fn reset_peak() -> Result<()> {
+    let mut ledger = ledger();
+    ledger.earlier_peak = 0;
     call!(mlx_reset_peak_memory())
+}
+
+/// Whether what MLX allocates unseen, a megabyte or two on a GPU, could be over a fifth of these bytes.
+pub fn hidden_scratch_matters(planned_bytes: u64) -> bool {
+    quirks::HIDDEN_SCRATCH.is_present() && planned_bytes < 10 << 20
 }

@@ -1,13 +1,17 @@
 //! All that is known of the job in progress on MLX's thread. The scheduler swaps it with each turn.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use corosensei::Yielder;
 
+use super::ledger::Borrowed;
 use super::work::Work;
+use crate::ir::Tensor;
+use crate::mlx::Array;
 use crate::mlx::backend::device::Device;
 use crate::sys::mlx::mlx_stream;
 use crate::trace::Trace;
@@ -20,8 +24,17 @@ pub struct RunState {
     pub trace: Option<Trace>,
     /// What has been built within the innermost [`recording`].
     pub work: Work,
+    /// All that the job's kernels have been built to allocate, and that total at its last two evaluations.
+    pub allocated_bytes: u64,
+    pub allocated_when_evaluated: [u64; 2],
+    /// The caller's memory that the run uses in place.
+    pub borrowed: Vec<Borrowed>,
+    /// The session whose run this is.
+    pub session: Option<u64>,
     /// The scope that new arrays belong to.
     pub scope: Scope,
+    /// The scalars that the run has made, which its later steps share. It is `None` outside a run.
+    pub scalars: Option<HashMap<Tensor, Array>>,
     /// Whether the process's counters are standing still.
     pub is_uncounted: bool,
     /// Whether only shapes are wanted, so that any evaluation fails.
@@ -34,7 +47,8 @@ pub struct RunState {
     pub warnings: Vec<String>,
     /// The time spent waiting for the device or for other jobs.
     pub waited: Duration,
-    pub turn_began: Option<Instant>,
+    /// When the job last got the thread, and how much of its turn it had used by then.
+    pub resumed: Option<(Instant, Duration)>,
     /// How the job suspends itself. It lives on the job's own stack.
     pub yielder: Option<*const Yielder<(), ()>>,
 }

@@ -17,10 +17,10 @@ use anyhow::{Context, Result, ensure};
 use crate::mlx::backend::device::{Backend, Device, library_backend};
 use crate::mlx::backend::{startup, stream};
 use crate::mlx::runtime::error;
-use crate::mlx::runtime::scheduler::{self, EXITING, Job, UNFINISHED};
+use crate::mlx::runtime::scheduler::{self, EXITING, Job, UNFINISHED, Urgency};
 
 struct Owner {
-    jobs: Sender<Job>,
+    jobs: Sender<(Job, Urgency)>,
     process: u32,
 }
 
@@ -37,7 +37,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(3);
 
 fn start() -> std::io::Result<Owner> {
     keep_library_loaded();
-    let (jobs, queue) = channel::<Job>();
+    let (jobs, queue) = channel();
     let (has_started, started) = channel();
     thread::Builder::new().name("ort-mlx".into()).spawn(move || {
         IS_OWNER.set(true);
@@ -74,7 +74,7 @@ extern "C" fn stop() {
     let is_busy = UNFINISHED.load(Ordering::Relaxed) > 0;
     IS_EXITING_THREAD.set(true);
     if !EXITING.swap(true, Ordering::AcqRel) && !IS_OWNER.get() {
-        let _ = submit(|| ());
+        let _ = submit(Urgency::default(), || ());
         if is_busy {
             // Threads that are between two runs come back, and are held.
             thread::sleep(Duration::from_millis(50));
@@ -106,7 +106,7 @@ pub fn ensure_started() -> Result<()> {
     startup::outcome()
 }
 
-fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
+fn submit<R: Send>(urgency: Urgency, work: impl FnOnce() -> R + Send) -> Result<R> {
     if IS_OWNER.get() {
         return Ok(work());
     }
@@ -126,7 +126,8 @@ fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
     // SAFETY: only the lifetime changes, and this call waits until the job has run or was dropped.
     let job = unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Job>(job) };
     UNFINISHED.fetch_add(1, Ordering::Relaxed);
-    let outcome = owner.jobs.send(job).ok().and_then(|()| result.recv().ok());
+    scheduler::announce(urgency);
+    let outcome = owner.jobs.send((job, urgency)).ok().and_then(|()| result.recv().ok());
     UNFINISHED.fetch_sub(1, Ordering::Relaxed);
     if EXITING.load(Ordering::Acquire) && !IS_EXITING_THREAD.get() {
         thread::sleep(EXIT_GRACE);
@@ -137,7 +138,15 @@ fn submit<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R> {
 
 /// Runs `work` on MLX's thread, building for `device`, and waits for it.
 pub fn on_owner<R: Send>(device: Device, work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
-    submit(|| stream::on_device(device, work))?
+    on_owner_with(Urgency::default(), device, work)
+}
+
+pub fn on_owner_with<R: Send>(
+    urgency: Urgency,
+    device: Device,
+    work: impl FnOnce() -> Result<R> + Send,
+) -> Result<R> {
+    submit(urgency, || stream::on_device(device, work))?
 }
 
 /// A value that holds arrays. Any thread may keep it, but only MLX's thread touches or drops it.
@@ -168,6 +177,6 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // After a fork or during exit there is no owner, and the value is left to the system.
-        let _ = submit(|| self.free());
+        let _ = submit(Urgency::default(), || self.free());
     }
 }

@@ -20,7 +20,7 @@ pub enum AttendInput {
     QueryScale,
     KeyScale,
     ScoreScale,
-    /// The shapes that Expand and then Reshape gave the keys, after a new third axis.
+    /// The targets that Expand and then Reshape were given for the keys, after a new third axis.
     ExpandedKeys,
     RepeatedKeys,
     ExpandedValues,
@@ -60,31 +60,58 @@ impl Scale {
 #[derive(Clone, Copy)]
 struct Heads {
     source: Operand<Array>,
-    expanded_and_repeated: Option<[Operand<Shape>; 2]>,
+    expanded_and_repeated: Option<[Operand<Vec<i64>>; 2]>,
 }
 
 impl Heads {
     fn bind(node: &mut Binder, source: AttendInput, expanded: AttendInput) -> Result<Self> {
         let at = expanded as usize;
-        let shapes = if node.has(at) { Some([node.shape(at)?, node.shape(at + 1)?]) } else { None };
-        Ok(Self { source: node.tensor(source as usize, FLOAT)?, expanded_and_repeated: shapes })
+        let targets = if node.has(at) { Some([node.ints(at)?, node.ints(at + 1)?]) } else { None };
+        Ok(Self { source: node.tensor(source as usize, FLOAT)?, expanded_and_repeated: targets })
+    }
+
+    /// The shapes after expanding and after reshaping.
+    fn shapes(self, frame: &Frame) -> Result<Option<[Shape; 2]>> {
+        let Some([expanded, repeated]) = self.expanded_and_repeated else { return Ok(None) };
+        let mut widened = Shape::from_slice(frame[self.source].shape());
+        widened.insert(shape::axis(2, widened.len() + 1)?, 1);
+        let expanded = shape::broadcast(&widened, &frame[expanded])?;
+        let repeated = shape::reshaped(&expanded, &copy_zeros(&frame[repeated], &expanded)?)?;
+        Ok(Some([expanded, repeated]))
     }
 
     fn repeated(self, frame: &Frame) -> Result<Array> {
         let source = &frame[self.source];
-        let Some([expanded, repeated]) = self.expanded_and_repeated else { return Ok(source.clone()) };
-        source.unsqueeze(2)?.broadcast_to(&frame[expanded])?.reshape(&frame[repeated])
+        let Some([expanded, repeated]) = self.shapes(frame)? else { return Ok(source.clone()) };
+        source.unsqueeze(2)?.broadcast_to(&expanded)?.reshape(&repeated)
     }
 
     /// The source, if repeating does no more than give it this many heads.
     fn shared_by<'a>(self, frame: &'a Frame, heads: i64) -> Option<&'a Array> {
         let source = &frame[self.source];
-        let [expanded, repeated] = self.expanded_and_repeated?;
+        let [expanded, repeated] = self.shapes(frame).ok()??;
         let [batch, groups, length, size] = source.dims().ok()?;
-        let times = *frame[expanded].get(2)?;
-        let only_repeats = *frame[expanded] == [batch, groups, times, length, size]
-            && *frame[repeated] == [batch, heads, length, size];
+        let only_repeats = *expanded == [batch, groups, expanded[2], length, size]
+            && *repeated == [batch, heads, length, size];
         only_repeats.then_some(source)
+    }
+}
+
+/// A mask or a condition.
+#[derive(Clone, Copy)]
+struct Masking {
+    whole: Option<Operand<Array>>,
+    /// The axis on which it is cut to the length of the repeated keys.
+    trimmed_axis: Option<i64>,
+}
+
+impl Masking {
+    fn get(self, frame: &Frame, keys: Heads) -> Result<Option<Array>> {
+        let Some(whole) = frame.get(self.whole) else { return Ok(None) };
+        let Some(axis) = self.trimmed_axis else { return Ok(Some(whole.clone())) };
+        let [_, repeated] = keys.shapes(frame)?.context("the keys are not repeated")?;
+        let length = repeated.get(2).context("the keys have no length")?;
+        whole.slice_axis(axis, Span::new(0, whole.dim(axis)?.min(*length))).map(Some)
     }
 }
 
@@ -92,9 +119,11 @@ struct ExportedAttention {
     queries: Operand<Array>,
     keys: Heads,
     values: Heads,
-    mask: Option<Operand<Array>>,
-    condition: Option<Operand<Array>>,
+    mask: Masking,
+    condition: Masking,
     keeps: bool,
+    /// Whether the model adds the fill to the scores, and does not put it in their place.
+    adds_fill: bool,
     fill: f32,
     scales: [Scale; 3],
     regrouping: Option<[Operand<Vec<i64>>; 2]>,
@@ -118,9 +147,16 @@ pub fn attend(node: &mut Binder) -> Bound {
         queries: node.tensor(Queries as usize, FLOAT)?,
         keys: Heads::bind(node, Keys, ExpandedKeys)?,
         values: Heads::bind(node, Values, ExpandedValues)?,
-        mask: node.optional_tensor(Mask as usize, FLOAT)?,
-        condition: node.optional_tensor(Condition as usize, BOOL)?,
+        mask: Masking {
+            whole: node.optional_tensor(Mask as usize, FLOAT)?,
+            trimmed_axis: node.optional_attr("mask_axis")?,
+        },
+        condition: Masking {
+            whole: node.optional_tensor(Condition as usize, BOOL)?,
+            trimmed_axis: node.optional_attr("condition_axis")?,
+        },
         keeps: node.attr_or("keeps", true)?,
+        adds_fill: node.attr_or("adds_fill", false)?,
         fill: if fill > LOWEST_MASK { fill } else { fill / 2.0 },
         scales,
         regrouping: regrouping.map(Into::into),
@@ -148,19 +184,21 @@ impl ExportedAttention {
     fn spelled_out(&self, frame: &Frame) -> Result<Array> {
         let [of_queries, of_keys, of_scores] = self.scales;
         let keys = of_keys.apply(frame, &self.transposed_keys(frame)?)?;
-        let mut scores =
-            of_scores.apply(frame, &of_queries.apply(frame, &frame[self.queries])?.matmul(&keys)?)?;
+        // Half-precision scores could overflow, and could not hold the fill.
+        let queries = of_queries.apply(frame, &frame[self.queries].widen()?)?;
+        let mut scores = of_scores.apply(frame, &queries.matmul(&keys.widen()?)?)?;
         let regrouped = |scores: Array, step: usize| match self.regrouping {
             Some(targets) => scores.reshape(&copy_zeros(&frame[targets[step]], scores.shape())?),
             None => Ok(scores),
         };
         scores = regrouped(scores, 0)?;
-        if let Some(condition) = frame.get(self.condition) {
+        if let Some(condition) = &self.condition.get(frame, self.keys)? {
             scores = self.filled(&scores, condition)?;
         }
-        scores = regrouped(scores.affine(None, frame.get(self.mask))?, 1)?;
+        scores = regrouped(scores.affine(None, self.mask.get(frame, self.keys)?.as_ref())?, 1)?;
         let weights = self.axes.apply(&scores, Array::softmax)?;
-        if self.guarded { without_nan(&weights)? } else { weights }.matmul(&self.values.repeated(frame)?)
+        let weights = if self.guarded { without_nan(&weights)? } else { weights };
+        weights.matmul(&self.values.repeated(frame)?.widen()?)
     }
 
     /// The keys and values with the queries' rank and batch, and as few heads as possible.
@@ -210,18 +248,45 @@ impl ExportedAttention {
         let (Some(scale), Some([k, v])) = (scale, self.keys_and_values(frame)?) else { return Ok(None) };
         let rows = &q.shape()[..rank - 1];
         let Some(scores) = self.masked_shape(frame, &[rows, &[k.dim(-2)?]].concat()) else { return Ok(None) };
-        let mask = frame.get(self.mask);
-        let condition = frame.get(self.condition);
+        let mask = self.mask.get(frame, self.keys)?;
+        let condition = self.condition.get(frame, self.keys)?;
         let fits = |mask: &Array| shape::broadcast(&scores, mask.shape()).is_ok_and(|dims| dims == scores);
-        if !mask.into_iter().chain(condition).all(fits) {
+        if !mask.iter().chain(&condition).all(fits) {
+            return Ok(None);
+        }
+        // A sum cannot stand for a choice, because a hidden score may be NaN or infinite. So the choice
+        // needs a boolean mask, and MLX takes no other beside that.
+        let replaces_scores = condition.is_some() && !self.adds_fill;
+        if replaces_scores && (mask.is_some() || !Array::boolean_masks_replace_scores()) {
             return Ok(None);
         }
         let by_head = |x: &Array| match self.regrouping {
             Some(_) => x.reshape(&[&scores[..2], &x.shape()[1..]].concat()),
             None => x.with_rank(4),
         };
-        let y = self.attend([&by_head(q)?, &by_head(&k)?, &by_head(&v)?], scale as f32, mask, condition)?;
+        let y = self.attend(
+            [&by_head(q)?, &by_head(&k)?, &by_head(&v)?],
+            scale as f32,
+            mask.as_ref(),
+            condition.as_ref(),
+        )?;
         y.reshape(&[rows, &[v.dim(-1)?]].concat()).map(Some)
+    }
+
+    /// Attention in which the fill replaces some scores. MLX's kernels differ on a row that is all fill.
+    fn attend_where(&self, [q, k, v]: [&Array; 3], scale: f32, condition: &Array) -> Result<Array> {
+        let is_visible = if self.keeps { condition.clone() } else { condition.not()? };
+        let y = q.attend(k, v, scale, Mask::Array(&is_visible))?;
+        let sees_any = is_visible.with_rank(4)?.reduce(Reduction::Max, &[-1], true)?;
+        if self.fill == f32::NEG_INFINITY {
+            return y.keep_where(&sees_any, if self.guarded { 0.0 } else { f32::NAN });
+        }
+        // Equal scores weigh all values alike.
+        let sums = v.widen()?.reduce(Reduction::Sum, &[2], true)?.repeat_axis(1, 1, q.dim(1)? / v.dim(1)?)?;
+        let count = Array::scalar(DType::F32, v.dim(2)?)?;
+        fused([&y, &sees_any, &sums, &count], |x| {
+            x[0].keep_where(&x[1], x[2].div(&x[3])?.cast(x[0].dtype())?)
+        })
     }
 
     fn attend(
@@ -234,9 +299,7 @@ impl ExportedAttention {
         let hides = self.guarded && self.keeps && self.fill == f32::NEG_INFINITY && mask.is_none();
         let mask = match condition {
             Some(condition) if hides => Some(condition.clone()),
-            Some(condition) => {
-                Some(self.filled(&Array::scalar(q.dtype(), 0)?, condition)?.affine(None, mask)?)
-            }
+            Some(condition) => return self.attend_where([q, k, v], scale, condition),
             None => mask.cloned(),
         };
         let Some(mask) = &mask else { return q.attend(k, v, scale, Mask::None) };

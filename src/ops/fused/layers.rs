@@ -2,9 +2,11 @@
 //! call where the shapes allow, and otherwise computes the formula that it replaced.
 
 use super::attention::attend;
-use crate::mlx::formula;
+use super::rotary::{rope, rotate_half};
+use super::sizes::sizes;
 use crate::ops::common::{REWRITTEN, unary};
 use crate::ops::nn::norm::layer_norm;
+use crate::ops::panels::Weights;
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -13,6 +15,8 @@ pub const OPERATORS: &[Operator] = &[
     op("Attend", 1.., attend).domain(REWRITTEN),
     op("GatedSilu", 1.., gated_silu).domain(REWRITTEN),
     op("RotateHalf", 1.., rotate_half).domain(REWRITTEN),
+    op("Rope", 1.., rope).domain(REWRITTEN),
+    op("Sizes", 1.., sizes).domain(REWRITTEN),
     op("FiniteMask", 1.., |node| unary(node, FLOAT, Array::finite_mask)).domain(REWRITTEN),
 ];
 
@@ -48,10 +52,10 @@ fn rms_norm(x: &Array, axes: &[i64], gain: Option<&Array>, epsilon: f32) -> Resu
 
 fn linear(node: &mut Binder) -> Bound {
     let x = node.tensor(0, FLOAT)?;
-    let weights = node.tensor(1, FLOAT)?;
+    let weights = Weights::matrix(node, 1, FLOAT, false)?;
     let bias = node.tensor(2, FLOAT)?;
     let scale = node.attr_or("scale", 1.0)?;
-    node.computes(move |frame| frame[x].matmul_add(&frame[weights], &frame[bias], scale, scale))
+    node.computes(move |frame| frame[x].matmul_add(&weights.get(frame)?, &frame[bias], scale, scale))
 }
 
 /// SwiGLU, but with operands that broadcast.
@@ -66,34 +70,5 @@ fn gated_silu(node: &mut Binder) -> Bound {
         // One row keeps the strides of the wider row that its gate was cut from. Metal's quantized product
         // would copy it for that, and reshaping resets them.
         y.reshape(&[-1])?.reshape(y.shape())
-    })
-}
-
-/// `x * cosines + concat(-upper, lower) * sines`.
-fn rotate_half(node: &mut Binder) -> Bound {
-    let operands = node.tensors(FLOAT)?;
-    let axis = node.attr("axis")?;
-    node.computes(move |frame| {
-        let [x, upper, lower, cosines, sines] = std::array::from_fn(|index| &frame[operands[index]]);
-        let half = upper.dim(axis)?;
-        if upper.axis(axis)? + 1 < upper.rank()
-            || upper.shape() != lower.shape()
-            || [x, cosines, sines].iter().any(|whole| whole.shape().last() != Some(&(2 * half)))
-        {
-            return x.mul(cosines)?.add(Array::concat(&[&upper.neg()?, lower], axis)?.mul(sines)?);
-        }
-        // An axis for the two halves lets one kernel write both.
-        let halves =
-            |whole: &Array| whole.reshape(&[&whole.shape()[..whole.rank() - 1], &[2, half]].concat());
-        let x = &halves(x)?;
-        let cosines = halves(cosines)?;
-        let sines = halves(sines)?;
-        let upper = upper.unsqueeze(-2)?;
-        let lower = lower.unsqueeze(-2)?;
-        let is_first = Array::from_tensor(&Tensor::new(DType::Bool, &[2, 1], [true, false])?)?;
-        let y = formula!(|x, upper, lower, cosines, sines, is_first| {
-            x.mul(cosines)?.add(upper.neg()?.keep_where(is_first, lower)?.mul(sines)?)
-        });
-        y?.flatten_from(-2)
     })
 }

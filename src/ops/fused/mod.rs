@@ -2,3 +2,5 @@
 
 pub mod attention;
 pub mod layers;
+pub mod rotary;
+pub mod sizes;

@@ -61,10 +61,12 @@ fn pow(node: &mut Binder) -> Bound {
         let base = &frame[base];
         let exponent = &frame[exponent];
         if base.dtype().is_float() {
-            let wide = if base.dtype() == exponent.dtype() { base.clone() } else { base.widen()? };
-            return wide.pow(exponent.cast(wide.dtype())?);
+            return float_power(base, exponent);
         }
-        let whole = base.pow(exponent.cast(base.dtype())?)?;
+        if exponent.dtype() == base.dtype() {
+            return base.pow(exponent);
+        }
+        let whole = base.pow(small_exponent(exponent)?.cast(base.dtype())?)?;
         if exponent.dtype().is_int() {
             return Ok(whole);
         }
@@ -72,6 +74,41 @@ fn pow(node: &mut Binder) -> Bound {
         let float = Array::widest_float();
         let fractional = base.cast(float)?.pow(exponent.cast(float)?)?.cast(base.dtype())?;
         whole.keep_where(&exponent.floor()?.equal(exponent)?, fractional)
+    })
+}
+
+/// A float to the power of any type, none of whose value is lost on the way.
+fn float_power(base: &Array, exponent: &Array) -> Result<Array> {
+    if base.dtype() == exponent.dtype() {
+        return base.pow(exponent);
+    }
+    if exponent.dtype().is_float() {
+        let common = if exponent.dtype() == DType::F64 { DType::F64 } else { base.widen()?.dtype() };
+        return base.cast(common)?.pow(exponent.cast(common)?);
+    }
+    // A large integer may become even as a float, so the sign comes from the integer itself.
+    fused([base, exponent], |x| {
+        let base = x[0].widen()?;
+        let size = base.abs()?.pow(x[1].cast(base.dtype())?)?;
+        let has_sign = base.less(0)?.or(Array::scalar(base.dtype(), 1)?.div(&base)?.less(0)?)?;
+        size.neg()?.keep_where(&has_sign.and(x[1].bit_and(1)?.not_equal(0)?)?, size)
+    })
+}
+
+/// Whole exponents that fit any integer type, with the same sign and parity. Past 64, only those decide
+/// a power that an integer can hold.
+fn small_exponent(exponent: &Array) -> Result<Array> {
+    fused([exponent], |x| {
+        let exponent = x[0].widen()?;
+        let dtype = exponent.dtype();
+        let parity = if dtype.is_int() {
+            exponent.bit_and(1)?
+        } else {
+            exponent.div(2)?.floor()?.mul(2)?.not_equal(&exponent)?.cast(dtype)?
+        };
+        let least = if dtype.is_float() || dtype.is_signed_int() { -64 } else { 0 };
+        let clipped = exponent.maximum(least)?.minimum(64)?;
+        exponent.keep_where(&clipped.equal(&exponent)?, clipped.add(parity)?)
     })
 }
 

@@ -1,6 +1,8 @@
 //! Conversions between element types.
 
 use crate::ir::minifloat::{Direction, Rounding};
+use crate::mlx::fused;
+use crate::ops::common::{REWRITTEN, unary};
 use crate::ops::prelude::*;
 
 const LIMITS: &str =
@@ -18,7 +20,16 @@ pub const OPERATORS: &[Operator] = &[
     })
     .limits(LIMITS),
     op("BitCast", 26.., bit_cast).limits("No complex types"),
+    op("Saturate", 1.., |node| unary(node, FLOAT, saturate)).domain(REWRITTEN),
 ];
+
+/// A cast to float16 in which finite values stay finite.
+fn saturate(x: &Array) -> Result<Array> {
+    fused([x], |x| {
+        let is_finite = x[0].sub(&x[0])?.equal(0)?;
+        x[0].maximum(-65504)?.minimum(65504)?.keep_where(&is_finite, &x[0])?.cast(DType::F16)
+    })
+}
 
 fn cast(node: &mut Binder, to: DType) -> Bound {
     let x = node.tensor(0, ANY)?;

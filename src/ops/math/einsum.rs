@@ -78,8 +78,7 @@ impl Labelled {
         {
             let len = array.shape()[a];
             ensure!(array.shape()[b] == len, "the axes of {array} that share a letter differ in size");
-            let square = array.move_axis(b as i64, -1)?.move_axis(a as i64, -1)?.flatten_from(-2)?;
-            array = square.slice_axis(-1, Span { start: 0, len, step: len + 1 })?;
+            array = array.diagonal(a, b)?;
             let label = labels.remove(b);
             labels.remove(a);
             labels.push(label);

@@ -87,7 +87,14 @@ fn one_hot_encoder(node: &mut Binder) -> Bound {
         if !allows_unknown {
             found.less(0)?.fail_if_any("a category is unknown, and zeros = 0")?;
         }
-        found.unsqueeze(-1)?.equal(Array::iota(count, DType::I64)?)
+        let zeros = Array::full(&[found.shape(), &[count]].concat(), DType::F32, 0)?;
+        if count == 0 {
+            return Ok(zeros);
+        }
+        // An unknown category writes a zero to the last column.
+        let found = found.unsqueeze(-1)?;
+        let ones = found.greater_equal(0)?.cast(DType::F32)?;
+        zeros.scatter(&IndexTuples::along(&found, zeros.shape(), -1)?, &ones, None)
     })
 }
 
@@ -153,9 +160,8 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
     let weights = Table::new(node, (DType::I64, DType::F32), weights, 0.into())?;
     // Misses go to one more column, which is then dropped.
     let columns = Table::of_ints(node, ends.into_iter().zip(columns), width)?;
-    node.computes(move |frame| {
-        let x = &frame[x];
-        let tokens = tokens.get(frame, &x.with_rank(2)?)?;
+    let count = move |frame: &Frame, texts: &Array| {
+        let tokens = tokens.get(frame, texts)?;
         let [rows, length] = tokens.dims()?;
         let first = edges.get(frame, &tokens.add(Trie::ROOT * stride)?)?;
         let mut found = vec![first.slice_axis(1, Span::new(0, if shortest == 1 { length } else { 0 }))?];
@@ -175,7 +181,16 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
         let zeros = Array::full(&[rows, width + 1], DType::F32, 0)?;
         let hits = IndexTuples::along(&columns.get(frame, &found)?, zeros.shape(), 1)?;
         let totals = zeros.scatter(&hits, &weights.get(frame, &found)?, counts.then_some(Reduction::Sum))?;
-        let dims = if x.rank() == 2 { vec![rows, width] } else { vec![width] };
-        totals.slice_axis(1, Span::new(0, width))?.reshape(&dims)
+        totals.slice_axis(1, Span::new(0, width))
+    };
+    node.computes(move |frame| {
+        let x = &frame[x];
+        let texts = x.with_rank(2)?;
+        let [rows, length] = texts.dims()?;
+        let grams = length.saturating_mul(longest).saturating_mul(skips.min(length) + 1);
+        let scratch_bytes = (4 * width as usize).saturating_add((grams as usize).saturating_mul(32));
+        let totals =
+            Array::by_samples(rows, scratch_bytes, |span| count(frame, &texts.slice_axis(0, span)?))?;
+        if x.rank() == 2 { Ok(totals) } else { totals.reshape(&[width]) }
     })
 }

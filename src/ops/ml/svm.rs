@@ -11,9 +11,6 @@ pub const OPERATORS: &[Operator] = &[
     op("SVMRegressor", 1.., svm_regressor).domain(ML),
 ];
 
-/// The most differences between features that exist at once, unless one vector has more.
-const DIFFERENCES: usize = 1 << 24;
-
 #[derive(Clone, Copy)]
 enum Kernel {
     Linear,
@@ -43,21 +40,9 @@ fn similarities(node: &mut Binder, count: i64) -> Result<impl Fn(&Frame) -> Resu
             Linear => products(1.0),
             Polynomial => products(gamma)?.add(constant)?.pow(degree),
             Sigmoid => products(gamma)?.add(constant)?.tanh(),
-            Radial => squared_distances(&x, vectors)?.mul(-gamma)?.exp(),
+            Radial => x.squared_distances(vectors)?.mul(-gamma)?.exp(),
         }
     })
-}
-
-/// By subtraction, since a matrix product would lose short distances between distant points.
-fn squared_distances(x: &Array, vectors: &Array) -> Result<Array> {
-    let count = vectors.dim(0)?;
-    let block = (DIFFERENCES / x.size().max(1)).max(1);
-    let part = |start: i64| {
-        let some = vectors.slice_axis(0, Span::new(start, (count - start).min(block as i64)))?;
-        x.unsqueeze(1)?.sub(some)?.square()?.reduce(Reduction::Sum, &[2], false)
-    };
-    let parts: Vec<_> = (0..count).step_by(block).map(part).try_collect()?;
-    Array::concat(&parts.iter().collect_vec(), 1)
 }
 
 /// Binds a model without support vectors, whose scores all have the intercept `rho`.

@@ -74,13 +74,17 @@ pub fn elu(x: &Array, alpha: &Array) -> Result<Array> {
     x.keep_where(&x.greater(0)?, x.expm1()?.mul(alpha)?)
 }
 
+pub fn scaled_elu(x: &Array, alpha: f32, gamma: f32) -> Result<Array> {
+    formula!(|x, alpha, gamma| elu(x, alpha)?.mul(gamma))
+}
+
 fn selu(node: &mut Binder) -> Bound {
     let alpha = node.attr_or("alpha", 1.673_263_2_f32)?;
     let gamma = node.attr_or("gamma", 1.050_701_f32)?;
-    unary(node, FLOAT, move |x| formula!(|x, alpha, gamma| elu(x, alpha)?.mul(gamma)))
+    unary(node, FLOAT, move |x| scaled_elu(x, alpha, gamma))
 }
 
-fn celu(x: &Array, alpha: f32) -> Result<Array> {
+pub fn celu(x: &Array, alpha: f32) -> Result<Array> {
     formula!(|x, alpha| x.keep_where(&x.greater(0)?, x.div(alpha)?.expm1()?.mul(alpha)?))
 }
 
@@ -189,7 +193,11 @@ pub struct SoftmaxAxes {
 
 impl SoftmaxAxes {
     pub fn new(node: &mut Binder) -> Result<Self> {
-        let flattens = node.version() < 13;
+        Self::in_opset(node, node.version().into())
+    }
+
+    pub fn in_opset(node: &mut Binder, opset: i64) -> Result<Self> {
+        let flattens = opset < 13;
         Ok(Self { axis: node.attr_or("axis", if flattens { 1 } else { -1 })?, flattens })
     }
 

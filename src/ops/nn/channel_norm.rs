@@ -1,10 +1,11 @@
 //! Normalization of images and signals by channel. The input's memory order is kept.
 
 use super::activation::swish;
-use super::norm::moments;
 use super::window::{channels_first, channels_last, spatial_axes};
-use crate::mlx::{Window, formula};
+use crate::mlx::{Moments, Window, formula};
+use crate::ops::common::{REWRITTEN, positive};
 use crate::ops::prelude::*;
+use crate::ops::tensor::reshape::copy_zeros;
 
 pub const OPERATORS: &[Operator] = &[
     op("BatchNormalization", 7.., batch_normalization),
@@ -23,6 +24,7 @@ pub const OPERATORS: &[Operator] = &[
     }),
     op("GroupNorm", 1.., group_norm).domain("com.microsoft"),
     op("SkipGroupNorm", 1.., group_norm).domain("com.microsoft"),
+    op("GroupedNorm", 1.., grouped_norm).domain(REWRITTEN),
     op("LRN", 1.., local_response),
 ];
 
@@ -37,6 +39,20 @@ fn per_channel(values: &Array, x: &Array) -> Result<Array> {
 fn to_channels(values: &Array, channels: i64) -> Result<Array> {
     let dims = [values.shape(), &[channels / values.dim(-1)?]].concat();
     values.unsqueeze(-1)?.broadcast_to(&dims)?.flatten_from(-2)
+}
+
+/// Replaces each channel's moments with those of its group.
+fn pooled(by_channel: Moments, groups: i64) -> Result<Moments> {
+    let dims = by_channel.mean.shape();
+    let channels = dims[1];
+    if groups == channels || channels == 0 {
+        return Ok(by_channel);
+    }
+    let grouped = |x: &Array| x.reshape(&[dims[0], groups, channels / groups]);
+    let spread = |x: &Array| to_channels(&x.reshape(&[dims[0], groups])?, channels)?.reshape(dims);
+    let between = grouped(&by_channel.mean)?.moments(&[2])?;
+    let within = grouped(&by_channel.variance)?.reduce(Reduction::Mean, &[2], true)?;
+    Ok(Moments { mean: spread(&between.mean)?, variance: spread(&between.variance.add(within)?)? })
 }
 
 struct Norm {
@@ -57,7 +73,7 @@ impl Norm {
     fn apply(
         &self,
         x: &Array,
-        (mean, variance): &(Array, Array),
+        Moments { mean, variance }: &Moments,
         gain: &Array,
         bias: &Array,
     ) -> Result<Array> {
@@ -71,17 +87,12 @@ impl Norm {
 
     fn in_groups(&self, frame: &Frame, x: &Array, groups: i64) -> Result<Array> {
         let spatial = spatial_axes(x)?;
-        let batch = x.dim(0)?;
         let channels = x.dim(1)?;
         ensure!(
             groups > 0 && channels % groups == 0,
             "{channels} channels do not split into {groups} groups"
         );
-        let statistics = moments(x, |x| {
-            let means = x.reduce(Reduction::Mean, &spatial, true)?;
-            let grouped = means.reshape(&[batch, groups, channels / groups])?;
-            to_channels(&grouped.reduce(Reduction::Mean, &[2], false)?, channels)?.reshape(means.shape())
-        })?;
+        let statistics = pooled(x.moments(&spatial)?, groups)?;
         let [gain, bias] = [self.gain, self.bias].map(|values| match &frame[values] {
             values if self.per_group && values.shape() == [groups] => to_channels(values, channels),
             values => Ok(values.clone()),
@@ -136,10 +147,10 @@ fn batch_training(node: &mut Binder, x: Operand<Array>) -> Bound {
     node.computes(move |frame| {
         let x = &frame[x];
         let axes: Shape = (0..x.rank() as i64).filter(|&axis| axis != 1).collect();
-        let statistics = moments(x, |x| x.reduce(Reduction::Mean, &axes, true))?;
+        let statistics = x.moments(&axes)?;
         let mut results = vec![norm.apply(x, &statistics, &frame[norm.gain], &frame[norm.bias])?];
-        let mean = statistics.0.reshape(&[-1])?;
-        let variance = statistics.1.reshape(&[-1])?;
+        let mean = statistics.mean.reshape(&[-1])?;
+        let variance = statistics.variance.reshape(&[-1])?;
         for (old, new) in running.into_iter().zip([&mean, &variance]) {
             per_channel(&frame[old], x)?;
             results.push(frame[old].widen()?.mul(momentum)?.add(new.mul(1.0 - f64::from(momentum))?)?);
@@ -178,6 +189,22 @@ fn group_norm(node: &mut Binder) -> Bound {
         let y = norm.in_groups(frame, &sum, groups)?;
         let y = if activation == 1 { swish(&y, 1.0)? } else { y };
         Ok(vec![y.move_axis(1, channel_axis)?, sum.move_axis(1, channel_axis)?])
+    })
+}
+
+/// Reshapes to `[batch, groups, rest]`, normalizes each instance, and reshapes to a target.
+fn grouped_norm(node: &mut Binder) -> Bound {
+    let x = node.tensor(0, FLOAT)?;
+    let norm = Norm { per_group: true, ..Norm::new(node)? };
+    let target = node.ints(3)?;
+    let groups = positive(node, "groups")?;
+    node.computes(move |frame| {
+        let x = &frame[x];
+        let grouped = shape::reshaped(x.shape(), &[x.dim(0)?, groups, -1])?;
+        let splits_channels = x.rank() > 2 && x.dim(1)? % groups == 0;
+        let y =
+            norm.in_groups(frame, &if splits_channels { x.clone() } else { x.reshape(&grouped)? }, groups)?;
+        y.reshape(&copy_zeros(&frame[target], &grouped)?)
     })
 }
 

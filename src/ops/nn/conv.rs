@@ -1,9 +1,9 @@
 //! Convolutions.
 
-use super::activation::swish;
 use super::named_activation::Activation;
 use super::window::{AutoPad, Geometry, channels_first, channels_last, sizes};
 use crate::mlx::Window;
+use crate::ops::panels::{Weights, packable};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -23,7 +23,6 @@ pub const OPERATORS: &[Operator] = &[
     .domain("com.microsoft"),
     op("FusedConv", 1.., fused_conv).domain("com.microsoft"),
     op("ConvTranspose", 1.., conv_transpose),
-    op("CausalConvWithState", 27.., causal_conv),
     op("Col2Im", 18.., col2im),
 ];
 
@@ -48,7 +47,7 @@ pub fn weights_last(node: &mut Binder) -> Result<Operand<Array>> {
 }
 
 struct Conv {
-    weights: Operand<Array>,
+    weights: Weights,
     bias: Option<Operand<Array>>,
     geometry: Geometry,
     groups: i64,
@@ -56,16 +55,20 @@ struct Conv {
 
 impl Conv {
     fn new(node: &mut Binder, channels_are_first: bool) -> Result<Self> {
-        Ok(Self {
-            weights: if channels_are_first { weights_last(node)? } else { node.tensor(1, FLOAT)? },
-            bias: node.optional_tensor(2, FLOAT)?,
-            geometry: Geometry::new(node)?,
-            groups: node.attr_or("group", 1)?,
-        })
+        let groups = node.attr_or("group", 1)?;
+        let given = node.tensor(1, FLOAT)?;
+        let mut dims = packable(node, 1).filter(|dims| dims.len() > 2);
+        let weights = if channels_are_first {
+            dims.iter_mut().for_each(|dims| dims[1..].rotate_left(1));
+            Weights::arranged(node, given, "channels last", dims, groups, channels_last)
+        } else {
+            Weights::arranged(node, given, "as given", dims, groups, |x| Ok(x.clone()))
+        };
+        Ok(Self { weights, bias: node.optional_tensor(2, FLOAT)?, geometry: Geometry::new(node)?, groups })
     }
 
     fn apply(&self, frame: &Frame, x: &Array) -> Result<Array> {
-        let weights = &frame[self.weights];
+        let weights = &self.weights.get(frame)?;
         let windows = self.geometry.windows(x, kernel_of(weights)?)?;
         biased(&channels_last(x)?.conv(weights, &windows, self.groups)?, frame.get(self.bias))
     }
@@ -88,6 +91,15 @@ fn fused_conv(node: &mut Binder) -> Bound {
     })
 }
 
+/// A transposed convolution's windows, if it can be an ordinary one for each phase. That pads the input
+/// with zeros, so the weights must be known to be finite.
+fn phased_windows(node: &Binder, geometry: &Geometry) -> Result<Option<Vec<Window>>> {
+    let Some(weights) = node.constant(1).filter(|weights| weights.shape.len() > 2) else { return Ok(None) };
+    let windows = geometry.as_given(&weights.shape[2..])?;
+    let is_exact = Window::split_into_phases(&windows) && weights.load()?.is_finite();
+    Ok(is_exact.then_some(windows))
+}
+
 fn conv_transpose(node: &mut Binder) -> Bound {
     let x = node.tensor(0, FLOAT)?;
     let bias = node.optional_tensor(2, FLOAT)?;
@@ -99,9 +111,18 @@ fn conv_transpose(node: &mut Binder) -> Bound {
     let outline = node.tensor(1, FLOAT)?;
     // An empty slice keeps the weights' window without their bytes.
     let outline = node.prepared(outline, "outline", |weights| weights.slice_axis(0, Span::new(0, 0)));
-    let phasing = geometry.clone();
-    let weights = node.prepared(weights, format!("phases {groups} {geometry:?}"), move |weights| {
-        weights.phased_weights(&phasing.as_given(kernel_of(&channels_last(weights)?)?)?, groups)
+    let phases = phased_windows(node, &geometry)?;
+    let is_phased = phases.is_some();
+    let dims = packable(node, 1)
+        .zip(phases.as_ref())
+        .map(|(dims, windows)| Window::phased_dims(windows, &dims, groups));
+    let key = format!("transposed, in {groups} groups, by {phases:?}");
+    let weights = Weights::arranged(node, weights, &key, dims, groups, move |weights| {
+        kernel_of(weights)?;
+        match &phases {
+            Some(windows) => weights.phased_weights(windows, groups),
+            None => weights.spreading_weights(groups),
+        }
     });
     node.computes(move |frame| {
         let x = &frame[x];
@@ -129,35 +150,14 @@ fn conv_transpose(node: &mut Binder) -> Bound {
             window.before = ((whole - size).max(0) + i64::from(geometry.auto_pad != AutoPad::SameUpper)) / 2;
             window.after = whole - extra - size - window.before;
         }
-        biased(&channels_last(x)?.conv_transpose(&frame[weights], &windows, groups)?, frame.get(bias))
-    })
-}
-
-fn causal_conv(node: &mut Binder) -> Bound {
-    let x = node.tensor(0, FLOAT)?;
-    let weights = weights_last(node)?;
-    let bias = node.optional_tensor(2, FLOAT)?;
-    let past = node.optional_tensor(3, FLOAT)?;
-    let gated = node.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
-    let dilation: i64 = node.attr_or("dilation", 1)?;
-    ensure!(dilation > 0, "dilation = {dilation} is not positive");
-    node.wants_output(1);
-    node.computes(move |frame| {
-        let x = &frame[x];
-        let weights = &frame[weights];
-        let [batch, channels, length] = x.dims()?;
-        let [outputs, size, inputs] = weights.dims()?;
-        ensure!(outputs == channels && inputs == 1 && size > 0, "the weights are not one kernel per channel");
-        let dims = [batch, channels, (size - 1).saturating_mul(dilation)];
-        let past =
-            frame.get(past).map_or_else(|| Array::full(&dims, x.dtype(), 0), |past| Ok(past.clone()))?;
-        ensure!(past.shape() == dims, "the past state {past} is not {dims:?}");
-        let all = Array::concat(&[&channels_last(&past)?, &channels_last(x)?], 1)?;
-        let window = Window { size, stride: 1, dilation: dilation.min(dims[2].max(1)), before: 0, after: 0 };
-        let y = if x.size() == 0 { channels_last(x)? } else { all.conv(weights, &[window], channels)? };
-        let y = biased(&y, frame.get(bias))?;
-        let present = channels_first(&all.slice_axis(1, Span::new(length, dims[2]))?)?;
-        Ok(vec![if gated { swish(&y, 1.0)? } else { y }, present])
+        let x = channels_last(x)?;
+        let weights = &weights.get(frame)?;
+        let y = if is_phased {
+            x.conv_transpose(weights, &windows, groups)?
+        } else {
+            x.spread(weights, &windows)?
+        };
+        biased(&y, frame.get(bias))
     })
 }
 
@@ -179,13 +179,16 @@ fn col2im(node: &mut Binder) -> Bound {
         let area = shape::element_count(block)? as i64;
         let fits = rows % area == 0 && columns as usize == shape::element_count(&counts)?;
         ensure!(fits, "{x} does not hold {counts:?} blocks of {block:?}");
-        let mut y = x.widen()?.reshape(&[&[batch, rows / area], &**block, &counts].concat())?;
-        for (axis, (&window, &dim)) in windows.iter().zip(image).enumerate() {
-            let blocks = y.move_axis((2 + windows.len() - axis) as i64, -1)?.move_axis(2, -1)?;
-            // The padding after the image also covers what the last block leaves over.
-            let after = window.after + window.reach(counts[axis]) - dim;
-            y = blocks.overlap_add(&Window { after, ..window })?;
-        }
-        Ok(y)
+        let blocks = x.reshape(&[&[batch * (rows / area)], &**block, &counts].concat())?;
+        let planes = blocks.map_samples(3, |blocks| {
+            let mut y = blocks.widen()?;
+            for (axis, (window, &dim)) in (1..).zip(windows.iter().zip(image)) {
+                // Each axis of the positions comes before its axis of the block.
+                let pairs = y.move_axis(1 + windows.len() as i64, axis)?;
+                y = pairs.add_windows(axis as usize, window)?.crop(axis, window.before, dim)?;
+            }
+            Ok(y)
+        })?;
+        planes.reshape(&[&[batch, rows / area], &**image].concat())
     })
 }

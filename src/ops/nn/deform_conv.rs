@@ -2,8 +2,9 @@
 
 use super::conv::{biased, kernel_of, weights_last};
 use super::window::Geometry;
-use crate::mlx::Window;
+use crate::mlx::{Pixels, Window};
 use crate::ops::prelude::*;
+use crate::ops::vision::grid::linear_taps;
 
 pub const OPERATORS: &[Operator] = &[op("DeformConv", 19.., deform_conv)];
 
@@ -16,10 +17,8 @@ fn deform_conv(node: &mut Binder) -> Bound {
     let geometry = Geometry::new(node)?;
     let groups = node.attr_or("group", 1)?;
     let fields: i64 = node.attr_or("offset_group", 1)?;
-    node.computes(move |frame| {
-        let x = &frame[x];
+    let convolve = move |frame: &Frame, x: &Array, offsets: &Array, mask: Option<&Array>| {
         let weights = &frame[weights];
-        let offsets = &frame[offsets];
         let kernel = kernel_of(weights)?;
         let windows = geometry.windows(x, kernel)?;
         let batch = x.dim(0)?;
@@ -52,10 +51,19 @@ fn deform_conv(node: &mut Binder) -> Bound {
             let grid = starts.add(along(window.size, rank - axis)?.mul(window.dilation)?)?;
             coordinates.push(grid.add(offsets.slice_axis(-1, Span::new(axis, 1))?)?);
         }
-        let planes = x.reshape(&[batch, fields, channels / fields, shape::element_count(spatial)? as i64])?;
-        let mask = frame.get(mask).map(|mask| by_tap(mask, 1)).transpose()?;
+        // Each offset group is sampled as an image of its own.
+        let planes = x.widen()?.reshape(&[&[batch * fields, channels / fields], spatial].concat())?;
+        let points = [&[batch, fields], &*counts, kernel].concat();
+        let sample = |coordinate: &Array| {
+            // What is not finite reads zeros too.
+            let finite = coordinate.keep_where(&coordinate.abs()?.less(f64::INFINITY)?, -2)?;
+            linear_taps(&finite.reshape(&points)?)
+        };
+        let neighbours: Vec<_> = coordinates.iter().map(sample).try_collect()?;
+        let images = [&points[..2], &vec![1; 2 * kernel.len()]].concat();
+        let mask = mask.map(|mask| by_tap(mask, 1)).transpose()?;
         let samples =
-            interpolate(&planes.matrix_transpose()?, spatial, &coordinates)?.affine(mask.as_ref(), None)?;
+            Pixels::new(&planes)?.sample_in_order(&images, &neighbours)?.affine(mask.as_ref(), None)?;
         let positions = shape::element_count(&counts)? as i64;
         let patches =
             samples.cast(x.dtype())?.move_axis(1, -2)?.reshape(&[batch, positions * taps, channels])?;
@@ -66,30 +74,21 @@ fn deform_conv(node: &mut Binder) -> Bound {
             groups,
         )?;
         biased(&y.reshape(&[&[batch], &*counts, &[weights.dim(0)?]].concat())?, frame.get(bias))
-    })
-}
-
-/// Samples `[batch, fields, places, channels]`, whose places form a grid of `spatial`, linearly and
-/// with zeros outside. Each axis's coordinates are `[batch, fields, ..., 1]`.
-fn interpolate(planes: &Array, spatial: &[i64], coordinates: &[Array]) -> Result<Array> {
-    let dtype = coordinates[0].dtype();
-    let mut corners = vec![(Array::scalar(DType::I64, 0)?, Array::scalar(dtype, 1)?)];
-    for (coordinate, &dim) in coordinates.iter().zip(spatial) {
-        let mut longer = Vec::new();
-        for place in [coordinate.floor()?, coordinate.floor()?.add(1)?] {
-            let inside = place.greater_equal(0)?.and(place.less(dim)?)?;
-            let share = coordinate.sub(&place)?.abs()?.neg()?.add(1)?.keep_where(&inside, 0)?;
-            let place = place.keep_where(&inside, 0)?.cast(DType::I64)?;
-            for (index, weight) in &corners {
-                longer.push((index.mul(dim)?.add(&place)?, weight.mul(&share)?));
-            }
+    };
+    node.computes(move |frame| {
+        let x = &frame[x];
+        let offsets = &frame[offsets];
+        let mask = frame.get(mask);
+        let batch = x.dim(0)?;
+        for part in [offsets].into_iter().chain(mask) {
+            ensure!(part.dim(0)? == batch, "the offsets or mask {part} do not have the batch of {x}");
         }
-        corners = longer;
-    }
-    let mut dims = Shape::from_slice(coordinates[0].shape());
-    let flat = [dims[0], dims[1], shape::element_count(&dims[2..])? as i64, 1];
-    *dims.last_mut().expect("it has a batch axis") = planes.dim(-1)?;
-    corners.iter().try_fold(Array::scalar(dtype, 0)?, |sum, (index, weight)| {
-        sum.add(planes.take_along(&index.reshape(&flat)?, 2)?.reshape(&dims)?.mul(weight)?)
+        // Every tap of every window is sampled, and the samples are laid out once more.
+        let taps = shape::element_count(kernel_of(&frame[weights])?)?;
+        let scratch_bytes = (2 * taps).saturating_mul(x.nbytes() / batch.max(1) as usize);
+        Array::by_samples(batch, scratch_bytes, |span| {
+            let mask = mask.map(|mask| mask.slice_axis(0, span)).transpose()?;
+            convolve(frame, &x.slice_axis(0, span)?, &offsets.slice_axis(0, span)?, mask.as_ref())
+        })
     })
 }

@@ -1,7 +1,7 @@
 //! Normalization layers.
 
 use super::pool::{lp_norm, norm_order};
-use crate::mlx::{formula, fused};
+use crate::mlx::{Moments, formula};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
@@ -23,18 +23,11 @@ pub const OPERATORS: &[Operator] = &[
         node.computes(move |frame| {
             let x = frame[x].widen()?;
             let axes = if axes.is_empty() { &(0..x.rank() as i64).collect() } else { &axes };
-            let (mean, variance) = moments(&x, |x| x.reduce(Reduction::Mean, axes, true))?;
+            let Moments { mean, variance } = x.moments(axes)?;
             x.sub(mean)?.div(variance.sqrt()?.add(epsilon)?)
         })
     }),
 ];
-
-/// The mean and the variance, in at least float32, of the elements that `average` takes together.
-pub fn moments(x: &Array, average: impl Fn(&Array) -> Result<Array>) -> Result<(Array, Array)> {
-    let mean = average(&x.widen()?)?;
-    let variance = average(&fused([x, &mean], |x| x[0].widen()?.sub(&x[1])?.square())?)?;
-    Ok((mean, variance))
-}
 
 /// Normalizes over `axes`, then applies a gain and a bias that broadcast.
 pub fn layer_norm(
@@ -44,22 +37,30 @@ pub fn layer_norm(
     bias: Option<&Array>,
     epsilon: f32,
 ) -> Result<Array> {
+    if x.has_cheap_moments(axes)? {
+        let Moments { mean, variance } = x.moments(axes)?;
+        return formula!(|x, mean, variance, epsilon| x.sub(mean)?.mul(variance.add(epsilon)?.rsqrt()?))?
+            .affine(gain, bias);
+    }
     let axes = shape::axes(axes, x.rank())?;
     let others = (0..x.rank()).filter(|axis| !axes.contains(axis));
     let order: Shape = others.chain(axes.iter().copied().sorted()).map(|axis| axis as i64).collect();
-    let first = x.rank() - axes.len();
     let moved = x.transpose(&order)?;
-    let rows = moved.flatten_from(first as i64)?;
+    let rows = moved.flatten_from((x.rank() - axes.len()) as i64)?;
+    let undo: Shape = (0..x.rank() as i64).sorted_by_key(|&axis| order[axis as usize]).collect();
+    let restore = |rows: Array| rows.reshape(moved.shape())?.transpose(&undo);
 
     // The fused call takes a gain and a bias with one value for each normalized element.
-    let fits =
-        |part: &Array| order.is_sorted() && part.shape() == &x.shape()[first..] && part.dtype() == x.dtype();
-    if gain.is_none_or(fits) && bias.is_none_or(fits) && order.is_sorted() {
+    let fits = |part: &Array| {
+        let wanted = (0..x.rank()).map(|axis| if axes.contains(&axis) { x.shape()[axis] } else { 1 });
+        let padding = std::iter::repeat_n(1, x.rank().saturating_sub(part.rank()));
+        part.dtype() == x.dtype() && padding.chain(part.shape().iter().copied()).eq(wanted)
+    };
+    if gain.is_none_or(fits) && bias.is_none_or(fits) {
         let flat = |part: Option<&Array>| part.map(|part| part.reshape(&[-1])).transpose();
-        return rows.layer_norm(flat(gain)?.as_ref(), flat(bias)?.as_ref(), epsilon)?.reshape(x.shape());
+        return restore(rows.layer_norm(flat(gain)?.as_ref(), flat(bias)?.as_ref(), epsilon)?);
     }
-    let undo: Shape = (0..x.rank() as i64).sorted_by_key(|&axis| order[axis as usize]).collect();
-    rows.layer_norm(None, None, epsilon)?.reshape(moved.shape())?.transpose(&undo)?.affine(gain, bias)
+    restore(rows.layer_norm(None, None, epsilon)?)?.affine(gain, bias)
 }
 
 fn layer_normalization(node: &mut Binder) -> Bound {
@@ -78,7 +79,7 @@ fn layer_normalization(node: &mut Binder) -> Bound {
         ensure!(y.shape() == x.shape(), "the scale and bias do not broadcast to {x}");
         let mut results = vec![y];
         if wants_statistics {
-            let (mean, variance) = moments(x, |x| x.reduce(Reduction::Mean, &axes, true))?;
+            let Moments { mean, variance } = x.moments(&axes)?;
             results.extend([mean, variance.add(epsilon)?.rsqrt()?]);
         }
         Ok(results)

@@ -10,7 +10,8 @@ pub const OPERATORS: &[Operator] = &[
     op("LpPool", 2.., |node| {
         let p = norm_order(node)?;
         pool(node, FLOAT, move |x, _, windows| {
-            Ok(vec![lp_norm(x, p, |powers| pooled(powers, windows, Reduction::Sum))?])
+            let norms = |x: &Array| lp_norm(x, p, |powers| pooled(powers, windows, Reduction::Sum));
+            Ok(vec![x.map_samples(2, norms)?])
         })
     })
     .limits(SAME_PADDING),
@@ -50,27 +51,35 @@ pub fn lp_norm(x: &Array, p: i64, sum: impl Fn(&Array) -> Result<Array>) -> Resu
     }
 }
 
-/// Binds a sliding pool. `build` gets the windows as declared, and then padded further where a last,
-/// partial one counts. The first one does even without `ceil_mode`, if it overhangs by under a stride.
-fn pool(
-    node: &mut Binder,
-    types: Types,
-    build: impl Fn(&Array, &[Window], &[Window]) -> Result<Vec<Array>> + 'static,
-) -> Bound {
-    let x = node.tensor(0, types)?;
-    let geometry = Geometry::new(node)?;
-    let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
-    let rounds_up = node.attr_or("ceil_mode", false)?;
-    let outputs = node.output_count();
-    node.computes(move |frame| {
-        let x = &frame[x];
-        let declared = geometry.padded_by(x, &kernel, |window| window.size)?;
+/// The windows of a sliding pool.
+pub struct Pool {
+    geometry: Geometry,
+    pub kernel: Vec<i64>,
+    rounds_up: bool,
+}
+
+impl Pool {
+    pub fn new(node: &mut Binder) -> Result<Self> {
+        let geometry = Geometry::new(node)?;
+        let kernel = geometry.kernel.clone().context("it has no kernel_shape")?;
+        Ok(Self { geometry, kernel, rounds_up: node.attr_or("ceil_mode", false)? })
+    }
+
+    /// `build` gets the windows as declared, and then padded further where a last, partial one counts.
+    /// The first one does even without `ceil_mode`, if it overhangs by under a stride.
+    pub fn apply(
+        &self,
+        x: &Array,
+        outputs: usize,
+        build: impl Fn(&Array, &[Window], &[Window]) -> Result<Vec<Array>>,
+    ) -> Result<Vec<Array>> {
+        let declared = self.geometry.padded_by(x, &self.kernel, |window| window.size)?;
         let mut windows = declared.clone();
         let mut dims = Shape::from_slice(x.shape());
         for (window, dim) in windows.iter_mut().zip(&mut dims[2..]) {
             let room = *dim + window.before + window.after - window.extent();
             let mut last = room / window.stride;
-            if rounds_up {
+            if self.rounds_up {
                 last += i64::from(room % window.stride > 0);
                 last -= i64::from(last * window.stride >= *dim + window.before);
             }
@@ -86,50 +95,58 @@ fn pool(
             return Ok(vec![Array::full(&dims, x.dtype(), 0)?; outputs]);
         }
         build(x, &declared, &windows)
-    })
+    }
 }
 
-/// The axes of [`Array::windows`] that lie within one window.
-fn within(windows: &[Window]) -> Shape {
-    (1 + windows.len() as i64..).take(windows.len()).collect()
+fn pool(
+    node: &mut Binder,
+    types: Types,
+    build: impl Fn(&Array, &[Window], &[Window]) -> Result<Vec<Array>> + 'static,
+) -> Bound {
+    let x = node.tensor(0, types)?;
+    let pool = Pool::new(node)?;
+    let outputs = node.output_count();
+    node.computes(move |frame| pool.apply(&frame[x], outputs, &build))
 }
 
-fn pooled(x: &Array, windows: &[Window], reduction: Reduction) -> Result<Array> {
+pub fn pooled(x: &Array, windows: &[Window], reduction: Reduction) -> Result<Array> {
     let fill = if reduction == Reduction::Max { x.dtype().extremes().0 } else { 0.into() };
-    channels_first(&channels_last(x)?.windows(windows, fill)?.reduce(reduction, &within(windows), false)?)
+    channels_first(&channels_last(x)?.pool(windows, reduction, fill)?)
 }
 
 fn average_pool(node: &mut Binder) -> Bound {
     let counts_padding = node.attr_or("count_include_pad", false)?;
-    pool(node, FLOAT, move |x, declared, windows| {
-        let x = x.widen()?;
-        let sums = pooled(&x, windows, Reduction::Sum)?;
-        let mut common = 1.0;
-        let mut divisors = Vec::new();
-        // Padding as declared may count, but never what `ceil_mode` adds to it.
-        for (axis, window) in (2..).zip(declared) {
-            let (before, after) = if counts_padding { (window.before, window.after) } else { (0, 0) };
-            let low = -before;
-            let high = x.shape()[axis] + after;
-            let count = |position: i64| {
-                let start = position * window.stride - window.before;
-                let below =
-                    |end: i64| ((end - start + window.dilation - 1) / window.dilation).clamp(0, window.size);
-                (below(high) - below(low)).max(1)
-            };
-            let counts = (0..sums.shape()[axis]).map(count);
-            if let Ok(count) = counts.clone().all_equal_value() {
-                common *= count as f64;
-            } else {
-                let dims = [&sums.shape()[axis..=axis], &vec![1; x.rank() - axis - 1]].concat();
-                divisors.push(Array::from_tensor(&Tensor::new(x.dtype(), &dims, counts)?)?);
-            }
+    pool(node, FLOAT, move |x, declared, windows| Ok(vec![averages(x, declared, windows, counts_padding)?]))
+}
+
+pub fn averages(x: &Array, declared: &[Window], windows: &[Window], counts_padding: bool) -> Result<Array> {
+    let x = x.widen()?;
+    let sums = pooled(&x, windows, Reduction::Sum)?;
+    let mut common = 1.0;
+    let mut divisors = Vec::new();
+    // Padding as declared may count, but never what `ceil_mode` adds to it.
+    for (axis, window) in (2..).zip(declared) {
+        let (before, after) = if counts_padding { (window.before, window.after) } else { (0, 0) };
+        let low = -before;
+        let high = x.shape()[axis] + after;
+        let count = |position: i64| {
+            let start = position * window.stride - window.before;
+            let below =
+                |end: i64| ((end - start + window.dilation - 1) / window.dilation).clamp(0, window.size);
+            (below(high) - below(low)).max(1)
+        };
+        let counts = (0..sums.shape()[axis]).map(count);
+        if let Ok(count) = counts.clone().all_equal_value() {
+            common *= count as f64;
+        } else {
+            let dims = [&sums.shape()[axis..=axis], &vec![1; x.rank() - axis - 1]].concat();
+            divisors.push(Array::from_tensor(&Tensor::new(x.dtype(), &dims, counts)?)?);
         }
-        if common != 1.0 || divisors.is_empty() {
-            divisors.push(Array::scalar(x.dtype(), common)?);
-        }
-        Ok(vec![sums.div(divisors[1..].iter().try_fold(divisors[0].clone(), |all, one| all.mul(one))?)?])
-    })
+    }
+    if common != 1.0 || divisors.is_empty() {
+        divisors.push(Array::scalar(x.dtype(), common)?);
+    }
+    sums.div(divisors[1..].iter().try_fold(divisors[0].clone(), |all, one| all.mul(one))?)
 }
 
 fn max_pool(node: &mut Binder) -> Bound {
@@ -139,16 +156,11 @@ fn max_pool(node: &mut Binder) -> Bound {
         let mut results = vec![pooled(x, windows, Reduction::Max)?];
         if wants_indices {
             let spatial = &x.shape()[2..];
-            let within = within(windows);
-            let values = channels_last(x)?.windows(windows, x.dtype().extremes().0)?;
             let area = shape::element_count(spatial)? as i64;
             let planes = x.dim(0)? * x.dim(1)?;
-            let places = Array::iota(area, DType::I64)?;
-            let candidates = places.reshape(&[&[1], spatial, &[1]].concat())?.windows(windows, area - 1)?;
-            let is_best = values.less(values.reduce(Reduction::Max, &within, true)?)?.not()?;
-            let mut best =
-                candidates.keep_where(&is_best, area - 1)?.reduce(Reduction::Min, &within, false)?;
+            let mut best = x.places_of_maxima(&results[0], windows)?;
             if column_major {
+                let places = Array::iota(area, DType::I64)?;
                 let reversed: Shape = (0..spatial.len() as i64).rev().collect();
                 let renumbered =
                     places.reshape(&spatial.iter().copied().rev().collect_vec())?.transpose(&reversed)?;
@@ -157,7 +169,7 @@ fn max_pool(node: &mut Binder) -> Bound {
             let offsets = Array::iota(planes, DType::I64)?
                 .mul(area)?
                 .reshape(&[&x.shape()[..2], &vec![1; spatial.len()]].concat())?;
-            results.push(channels_first(&best)?.add(offsets)?);
+            results.push(best.add(offsets)?);
         }
         Ok(results)
     })

@@ -1,19 +1,25 @@
 //! Products with, and lookups in, weights that are quantized in blocks.
 
 use super::block_weights::{BlockWeights, Blocks, check_bits, check_block_size, pad_to_multiple};
-use crate::mlx::{Indices, fused};
+use crate::mlx::{BlockFormat, Indices, fused};
 use crate::ops::common::{MICROSOFT, REWRITTEN, UP_TO_FLOAT32, positive};
 use crate::ops::prelude::*;
 
 pub const OPERATORS: &[Operator] = &[
-    op("MatMulNBits", 1.., matmul_n_bits).domain(MICROSOFT).limits(
-        "2, 4 or 8 bits; not prepacked; activations are never rounded, whatever `accuracy_level` allows",
-    ),
+    op("MatMulNBits", 1.., matmul_n_bits)
+        .domain(MICROSOFT)
+        .limits("2, 4 or 8 bits; not prepacked; only Linux's CPU rounds activations, at `accuracy_level` 4"),
     op("GatherBlockQuantized", 1.., gather_block_quantized).domain(MICROSOFT).limits("Integer data only"),
     op("BlockMatMul", 1.., block_matmul).domain(REWRITTEN),
 ];
 
-const BYTES: Types = |dtype| dtype == DType::U8;
+pub const BYTES: Types = |dtype| dtype == DType::U8;
+
+/// The `accuracy_level` that lets activations be rounded to 8 bits.
+const INT8_ACCURACY: i64 = 4;
+
+/// With fewer weights, rounding the activations would cost accuracy and save no time worth having.
+const LEAST_WEIGHTS_TO_ROUND: i64 = 1 << 16;
 
 fn dequantize(codes: &Array, zero_points: &Array, scales: &Array) -> Result<Array> {
     fused([codes, zero_points, scales], |x| {
@@ -21,29 +27,36 @@ fn dequantize(codes: &Array, zero_points: &Array, scales: &Array) -> Result<Arra
     })
 }
 
-/// Ends a binding with `product` of input 0, which has `columns` columns, and then adds the bias.
-fn linear(
-    node: &mut Binder,
+/// `product` of `x`, which has `columns` columns, plus the bias. `product` gets no vector and nothing empty.
+pub fn project(
+    x: &Array,
     [rows, columns]: [i64; 2],
+    bias: Option<&Array>,
+    product: impl Fn(&Array) -> Result<Array>,
+) -> Result<Array> {
+    ensure!(x.dim(-1)? == columns, "cannot multiply {x} by weights for {columns} inputs");
+    let mut dims = Shape::from_slice(x.shape());
+    dims[x.rank() - 1] = rows;
+    let y = match x.rank() {
+        _ if x.size() == 0 || rows == 0 => Array::full(&dims, x.dtype(), 0)?,
+        1 => product(&x.unsqueeze(0)?)?.reshape(&dims)?,
+        _ => product(x)?.reshape(&dims)?,
+    };
+    let y = y.affine(None, bias)?;
+    ensure!(*y.shape() == *dims, "the bias does not fit a product of {dims:?}");
+    Ok(y)
+}
+
+/// Ends a binding with [`project`] of input 0. `bias` is an input's index.
+pub fn linear(
+    node: &mut Binder,
+    dims: [i64; 2],
     bias: usize,
     product: impl Fn(&Frame, &Array) -> Result<Array> + 'static,
 ) -> Bound {
     let x = node.tensor(0, UP_TO_FLOAT32)?;
     let bias = node.optional_tensor(bias, UP_TO_FLOAT32)?;
-    node.computes(move |frame| {
-        let x = &frame[x];
-        ensure!(x.dim(-1)? == columns, "cannot multiply {x} by weights for {columns} inputs");
-        let mut dims = Shape::from_slice(x.shape());
-        dims[x.rank() - 1] = rows;
-        let y = match x.rank() {
-            _ if x.size() == 0 => Array::full(&dims, x.dtype(), 0)?,
-            1 => product(frame, &x.unsqueeze(0)?)?.reshape(&dims)?,
-            _ => product(frame, x)?.reshape(&dims)?,
-        };
-        let y = y.affine(None, frame.get(bias))?;
-        ensure!(*y.shape() == *dims, "the bias does not fit a product of {dims:?}");
-        Ok(y)
-    })
+    node.computes(move |frame| project(&frame[x], dims, frame.get(bias), |x| product(frame, x)))
 }
 
 fn matmul_n_bits(node: &mut Binder) -> Bound {
@@ -52,7 +65,7 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
     let bits = check_bits(node.attr_or("bits", 4)?)?;
     let size = check_block_size(node.attr("block_size")?)?;
     ensure!(!node.attr_or("weight_prepacked", false)?, "prepacked weights are not supported");
-    node.ignore_attr("accuracy_level");
+    let may_round = node.attr_or("accuracy_level", 0i64)? == INT8_ACCURACY;
     if node.constant(1).is_some_and(|codes| codes.size() == 0) {
         // The model leaves this projection out.
         (1..=4).for_each(|index| node.ignore_input(index));
@@ -73,15 +86,15 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
     let given_scales = if node.constant(2).is_none() { Some(node.shape(2)?) } else { None };
     let has_no_scales = node.constant(2).is_some_and(|scales| scales.size() == 0);
     let codes = matrix(node, 1, BYTES, blocks * size * bits / 8)?;
-    let zero_points = match node.dtype(3) {
-        Ok(DType::U8) => {
+    let zero_points = match node.optional(3, |node, index| node.dtype(index))? {
+        Some(DType::U8) => {
             let packed = matrix(node, 3, BYTES, (blocks * bits + 7) / 8)?;
             Some(node.prepared(packed, format!("{blocks} codes of {bits} bits"), move |x| {
                 x.unpack_codes(bits, blocks)
             }))
         }
-        Ok(_) => Some(matrix(node, 3, UP_TO_FLOAT32, blocks)?),
-        Err(_) => None,
+        Some(_) => Some(matrix(node, 3, UP_TO_FLOAT32, blocks)?),
+        None => None,
     };
     let scales = matrix(node, 2, UP_TO_FLOAT32, blocks)?;
     let unless_omitted = move |frame: &Frame, x: &Array, product: &dyn Fn() -> Result<Array>| match frame
@@ -112,6 +125,19 @@ fn matmul_n_bits(node: &mut Binder) -> Bound {
                 let codes = frame[codes].unpack_codes(bits, columns)?.matrix_transpose()?;
                 x.matmul(&dequantize(&codes, &zero_points, &by_column(&frame[scales])?)?)
             })
+        });
+    }
+    let is_constant =
+        (1..=3).all(|index| !node.has(index) || node.constant(index).is_some()) && !has_no_scales;
+    let is_worth_rounding = bits > 2 && rows.saturating_mul(columns) >= LEAST_WEIGHTS_TO_ROUND;
+    if may_round && is_constant && is_worth_rounding && node.device().packs_weights() {
+        let format = BlockFormat { bits, size, has_biases: zero_points.is_some() };
+        let parts = [codes, scales].into_iter().chain(zero_points).collect_vec();
+        let panels = node.prepared_from(&parts, format!("in panels of {format:?}"), move |parts| {
+            format.pack(&parts[0], &parts[1], parts.get(2))
+        });
+        return linear(node, [rows, columns], 5, move |frame, x| {
+            format.multiply(&pad_to_multiple(x, size)?, &frame[panels], rows)
         });
     }
     let scales = [scales, matrix(node, 2, UP_TO_FLOAT32, blocks)?];

@@ -170,6 +170,7 @@ fn round_trip(node: &mut Binder) -> Bound {
             let steps = x.div(step)?.round()?;
             // NaN becomes the least value, and even a shift of zero takes the sign off a negative zero.
             steps.keep_where(&steps.greater(least)?, least)?.minimum(most)?.add(shift)?.mul(scale)
-        })
+        })?
+        .ending_its_kernel()
     })
 }

@@ -72,6 +72,9 @@ fn unique(node: &mut Binder) -> Bound {
         ensure!(len <= values.len().max(1 << 24), "the empty tensor {x} has too many slices");
         let slice = |at: usize| values.chunks(row.max(1)).skip(at).step_by(len).flatten();
         let order = |&a: &usize, &b: &usize| {
+            if values.len() == len {
+                return compare(values[a], values[b]);
+            }
             let mut pairs = slice(a).zip(slice(b)).map(|(&a, &b)| compare(a, b));
             pairs.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         };

@@ -71,9 +71,18 @@ fn eye_like(node: &mut Binder) -> Bound {
     let dims = node.shape(0)?;
     let diagonal = node.attr_or("k", 0i64)?;
     node.ignore_attr("dtype");
+    let dtype = node.output_dtype(0)?;
     node.computes(move |frame| {
         let &[rows, columns] = &*frame[dims] else { bail!("the input {:?} is not a matrix", frame[dims]) };
-        let ones = Array::iota(rows, DType::I64)?.add(diagonal.clamp(-rows, columns))?;
-        ones.unsqueeze(1)?.equal(Array::iota(columns, DType::I64)?)
+        let zeros = Array::full(&[shape::element_count(&[rows, columns])? as i64], dtype, 0)?;
+        let diagonal = diagonal.clamp(-rows, columns);
+        let row = (-diagonal).max(0);
+        let column = diagonal.max(0);
+        let len = (rows - row).min(columns - column);
+        if len == 0 {
+            return zeros.reshape(&[rows, columns]);
+        }
+        let ones = Span { start: row * columns + column, len, step: columns + 1 };
+        zeros.with_slice(&[ones], &Array::full(&[len], dtype, 1)?)?.reshape(&[rows, columns])
     })
 }

@@ -1,6 +1,6 @@
 //! Random operators. Each node draws afresh in each run, from a sequence that its seed fixes.
 
-use crate::mlx::{Generator, formula};
+use crate::mlx::{Generator, Indices, formula};
 use crate::ops::prelude::*;
 
 const SEED: &str = "A seed gives a repeatable sequence, but not the CPU provider's";
@@ -15,7 +15,7 @@ pub const OPERATORS: &[Operator] = &[
     op("Dropout", 7.., dropout).limits(SEED),
 ];
 
-/// Up to this many samples are each compared with every class. More are sorted in among the classes.
+/// Up to this many samples are each compared with every class. More are found by bisection.
 const FEW_SAMPLES: i64 = 16;
 
 fn generator(node: &mut Binder) -> Result<Generator> {
@@ -76,12 +76,15 @@ fn multinomial(node: &mut Binder) -> Bound {
         let logits = frame[logits].widen()?;
         let [batch, classes] = logits.dims()?;
         ensure!(classes > 0, "there are no classes");
-        // Like the CPU provider, never pick a class whose logit is not finite.
-        let finite = logits.keep_where(&logits.less(f64::INFINITY)?, f64::NEG_INFINITY)?;
-        let edges = finite.softmax(1)?.accumulate(Reduction::Sum, 1, false, false)?;
-        let total = edges.slice_axis(1, Span::new(classes - 1, 1))?;
-        let draws = generator.uniform(&[batch, samples], edges.dtype())?.mul(total)?;
-        count_at_most(&edges, &draws)?.minimum(classes - 1)
+        let draws = generator.uniform(&[batch, samples], logits.dtype())?;
+        Array::by_samples(batch, 3 * classes as usize * logits.dtype().size(), |rows| {
+            let logits = logits.slice_axis(0, rows)?;
+            // Like the CPU provider, never pick a class whose logit is not finite.
+            let finite = logits.keep_where(&logits.less(f64::INFINITY)?, f64::NEG_INFINITY)?;
+            let edges = finite.softmax(1)?.accumulate(Reduction::Sum, 1, false, false)?;
+            let total = edges.slice_axis(1, Span::new(classes - 1, 1))?;
+            count_at_most(&edges, &draws.slice_axis(0, rows)?.mul(total)?)?.minimum(classes - 1)
+        })
     })
 }
 
@@ -93,9 +96,14 @@ fn count_at_most(edges: &Array, values: &Array) -> Result<Array> {
         let passed = edges.unsqueeze(1)?.less_equal(values.unsqueeze(2)?)?;
         return passed.cast(DType::I32)?.reduce(Reduction::Sum, &[2], false);
     }
-    let order = Array::concat(&[edges, values], 1)?.argsort(1)?;
-    let passed = order.less(classes)?.cast(DType::I32)?.accumulate(Reduction::Sum, 1, false, false)?;
-    passed.take_along(&order.argsort(1)?.slice_axis(1, Span::new(classes, samples))?, 1)
+    // The edges ascend, so each round settles one bit of the count.
+    let mut count = Array::full(values.shape(), DType::I32, 0)?;
+    for bit in (0..=classes.ilog2()).rev() {
+        let tried = count.add(1i64 << bit)?.minimum(classes)?;
+        let edge = edges.take_along_last(&Indices::clamped(&tried.sub(1)?, classes)?)?;
+        count = tried.keep_where(&edge.less_equal(values)?, count)?;
+    }
+    Ok(count)
 }
 
 fn dropout(node: &mut Binder) -> Bound {

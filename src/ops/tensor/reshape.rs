@@ -1,11 +1,12 @@
 //! Operators that read or rearrange a shape, and compute no elements.
 
 use crate::ops::prelude::*;
+use crate::ops::sequence::pass_on;
 
 pub const OPERATORS: &[Operator] = &[
     op("Shape", 1.., shape_of),
     op("Size", 1.., size_of),
-    op("Identity", 1.., |node| reshapes(node, |_, dims| Ok(dims.into()))).limits("Tensors only"),
+    op("Identity", 1.., identity),
     op("Reshape", 5.., reshape),
     op("Flatten", 1.., flatten),
     op("Squeeze", 1.., squeeze),
@@ -13,6 +14,10 @@ pub const OPERATORS: &[Operator] = &[
     op("Transpose", 1.., transpose),
     op("Expand", 8.., expand),
 ];
+
+fn identity(node: &mut Binder) -> Bound {
+    if node.dtype(0).is_ok() { reshapes(node, |_, dims| Ok(dims.into())) } else { pass_on(node) }
+}
 
 fn shape_of(node: &mut Binder) -> Bound {
     let dims = node.shape(0)?;

@@ -71,7 +71,7 @@ fn tensor_scatter(node: &mut Binder) -> Bound {
         if wraps {
             writes.extend(wrapped_writes);
         }
-        write_rows(cache, update, axis, &writes)
+        Ok(write_rows(cache, update, axis, &writes)?.reporting_to(cache))
     })?;
     Ok(lowering.updating(cache, 0))
 }

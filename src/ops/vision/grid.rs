@@ -102,8 +102,8 @@ fn grid_sample(node: &mut Binder) -> Bound {
         let coordinate =
             |side: usize| grid.slice_axis(-1, Span::new((sides.len() - 1 - side) as i64, 1))?.reshape(points);
         let taps: Vec<_> = (0..sides.len()).map(|side| taps(coordinate(side)?, sides[side])).try_collect()?;
-        let image = Array::table(points[0], |image| image)?.laid_along(0, points.len())?;
-        Pixels::new(x)?.sample(&image, &taps, Reduction::Sum)?.move_axis(-1, 1)
+        let images = [&points[..1], &vec![1; sides.len()]].concat();
+        Pixels::new(x)?.sample_in_order(&images, &taps)?.move_axis(-1, 1)
     })
 }
 

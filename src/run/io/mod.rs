@@ -2,4 +2,5 @@
 
 pub mod inputs;
 pub mod outputs;
+mod overlap;
 pub mod plan;

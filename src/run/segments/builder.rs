@@ -3,15 +3,16 @@
 //! While steps are built alone, it gathers them into segments. The second time that one comes up with
 //! the same key it is compiled, and from then on replayed.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use anyhow::Result;
 
 use super::cache::SegmentCache;
 use super::segment::{Segment, SegmentKey, Signature};
-use crate::bind::Need;
+use crate::bind::{Datum, Need};
 use crate::ir::{Tensor, ValueId};
-use crate::mlx::{Array, Check, Work};
+use crate::mlx::{Array, Check, Effort, Work};
 use crate::planner::Plan;
 use crate::run::pacer::step_cost;
 use crate::run::slot::Slot;
@@ -25,6 +26,7 @@ pub struct BuiltSteps {
     pub steps: Range<usize>,
     /// What they will allocate.
     pub bytes: u64,
+    pub effort: Effort,
     /// Each check comes with the step that raised it.
     pub checks: Vec<(usize, Check)>,
 }
@@ -34,6 +36,19 @@ struct StepInputs {
     signatures: Vec<(ValueId, Signature)>,
     /// The host can see elements that the signatures leave out.
     are_visible_to_host: bool,
+}
+
+/// Covers the operands' shapes, and the elements of those on the host.
+fn operand_hash(step: &Step, slots: &[Slot]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for (fetch, _) in step.operands.iter().flatten() {
+        if let &Fetch::Value(value) = fetch {
+            let on_host =
+                slots[value].datum().and_then(Datum::on_host).filter(|one| one.size() <= Tensor::SMALL);
+            (slots[value].shape(), on_host.map(Tensor::bytes)).hash(&mut hasher);
+        }
+    }
+    hasher.finish()
 }
 
 /// Lasts for one pass through a program's steps.
@@ -62,7 +77,7 @@ impl<'a> Builder<'a> {
         &mut self,
         start: usize,
         slots: &mut [Slot],
-        has_room: impl FnOnce(u64) -> Result<bool>,
+        has_room: impl FnOnce(u64, Effort) -> Result<bool>,
         build_alone: impl FnOnce(&mut [Slot]) -> Result<StepReport>,
     ) -> Result<BuiltSteps> {
         if let Some(replayed) = self.replay(start, slots, has_room)? {
@@ -79,10 +94,11 @@ impl<'a> Builder<'a> {
                 inputs: inputs.signatures,
                 bytes: step_cost(bytes),
                 kernels: work.kernels,
+                effort: work.effort,
             });
         }
         let checks = work.checks.into_iter().map(|check| (start, check)).collect();
-        Ok(BuiltSteps { steps: start..start + 1, bytes, checks })
+        Ok(BuiltSteps { steps: start..start + 1, bytes, effort: work.effort, checks })
     }
 
     /// Hears whether an evaluation began before and after what was just built. No segment spans one.
@@ -102,7 +118,7 @@ impl<'a> Builder<'a> {
         &self,
         start: usize,
         slots: &mut [Slot],
-        has_room: impl FnOnce(u64) -> Result<bool>,
+        has_room: impl FnOnce(u64, Effort) -> Result<bool>,
     ) -> Result<Option<BuiltSteps>> {
         let Some(cache) = self.cache else { return Ok(None) };
         if self.open.is_some() {
@@ -111,14 +127,15 @@ impl<'a> Builder<'a> {
         let Some(segment) = self.find_or_compile(cache, start, slots) else { return Ok(None) };
         let steps = segment.key.steps.clone();
         let bytes = segment.key.bytes;
-        if !has_room(bytes)? {
+        let effort = segment.key.effort;
+        if !has_room(bytes, effort)? {
             cache.add_compiled(segment);
             return Ok(None);
         }
         match segment.replay(slots) {
             Ok(checks) => {
                 cache.add_compiled(segment);
-                Ok(Some(BuiltSteps { steps, bytes, checks }))
+                Ok(Some(BuiltSteps { steps, bytes, effort, checks }))
             }
             Err(error) => {
                 self.give_up(cache, steps, &error);
@@ -133,6 +150,7 @@ impl<'a> Builder<'a> {
         }
         let key = cache.take_seen_once(start, slots)?;
         let steps = key.steps.clone();
+        cache.note_repeat(steps.clone());
         Segment::compile(self.steps, self.plan, key, slots)
             .inspect_err(|error| self.give_up(cache, steps, error))
             .ok()
@@ -147,6 +165,9 @@ impl<'a> Builder<'a> {
     fn inputs_of(&self, index: usize, slots: &[Slot]) -> Option<StepInputs> {
         let step = &self.steps[index];
         if self.cache?.is_banned(index) || step.has_bodies || !self.plan.steps[index].in_place.is_empty() {
+            return None;
+        }
+        if self.cache?.is_ever_changing(index, operand_hash(step, slots)) {
             return None;
         }
         let mut inputs = StepInputs { signatures: Vec::new(), are_visible_to_host: false };
@@ -169,7 +190,7 @@ impl<'a> Builder<'a> {
             if let Some(tensor) = slots[value].datum().and_then(|datum| datum.on_host()) {
                 return tensor.size() <= Tensor::SMALL;
             }
-            let Some(array) = slots[value].array() else { return true };
+            let Some(array) = slots[value].array() else { return slots[value].datum().is_none() };
             !array.is_visible_to_host() || array.is_on_host() && !inputs.are_visible_to_host
         };
         let read_its_inputs = work.effects.read_host_elements && inputs.are_visible_to_host;
@@ -196,6 +217,7 @@ impl<'a> Builder<'a> {
         open.steps.end = step.steps.end;
         open.bytes = open.bytes.saturating_add(step.bytes);
         open.kernels += step.kernels;
+        open.effort = open.effort + step.effort;
     }
 
     fn close(&mut self) {

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::history::History;
 use super::segment::{Segment, SegmentKey};
 use crate::run::slot::Slot;
 
@@ -20,6 +21,7 @@ struct Entry {
     compiled: VecDeque<Segment>,
     /// The step was part of a segment that failed, and joins no other.
     is_banned: bool,
+    history: History,
 }
 
 impl SegmentCache {
@@ -49,6 +51,17 @@ impl SegmentCache {
         let seen_once = &mut self.0[key.steps.start].borrow_mut().seen_once;
         seen_once.truncate(KEPT - 1);
         seen_once.push_front(key);
+    }
+
+    /// Notes the hash of what a step is about to be built with. See [`History`].
+    pub fn is_ever_changing(&self, step: usize, hash: u64) -> bool {
+        self.0[step].borrow_mut().history.is_ever_changing(hash)
+    }
+
+    pub fn note_repeat(&self, steps: Range<usize>) {
+        for entry in &self.0[steps] {
+            entry.borrow_mut().history.note_repeat();
+        }
     }
 
     pub fn ban(&self, steps: Range<usize>) {

@@ -2,4 +2,5 @@
 
 pub mod builder;
 pub mod cache;
+mod history;
 mod segment;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use crate::bind::Datum;
 use crate::ir::{DType, Shape, Tensor, ValueId};
-use crate::mlx::{Array, Check, CompiledGraph};
+use crate::mlx::{Array, Check, CompiledGraph, Effort};
 use crate::planner::Plan;
 use crate::run::slot::Slot;
 use crate::run::step::{NoBodies, Step};
@@ -50,6 +50,7 @@ pub struct SegmentKey {
     pub inputs: Vec<(ValueId, Signature)>,
     pub bytes: u64,
     pub kernels: u64,
+    pub effort: Effort,
 }
 
 impl SegmentKey {

@@ -126,6 +126,23 @@ def test_pow_mixes_types(device, base, exponent):
         check_op(device, "Pow", [rand(5, dtype=base), np.array(power, exponent)])
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("whole", [np.int32, np.int64])
+def test_a_large_integer_exponent_keeps_its_parity(device, dtype, whole):
+    base = np.array([[-1], [1], [-0.0], [-0.5], [-2], [-np.inf], [np.nan]], dtype)
+    exponent = np.array([2**24 + 1, 2**24 + 2, -(2**24) - 1, 2**31 - 1, 2049, 0], whole)
+    with np.errstate(all="ignore"):
+        want = (base.astype(np.float64) ** exponent).astype(dtype)
+    check_op(device, "Pow", [base, exponent], want=[want])
+
+
+def test_an_exponent_of_a_wider_type_keeps_its_value(device):
+    check_op(device, "Pow", [f32([-1, 1 + 2**-23]), np.float64([2**24 + 1, 2**24 + 1])])
+    check_op(device, "Pow", [np.int32([[-1], [0], [1]]), i64([2**31, 2**32, 2**32 + 1])])
+    check_op(device, "Pow", [np.int32([[-1], [1], [2]]), i64([-(2**32), -(2**32) - 1])])
+    check_op(device, "Pow", [np.int32([[-1], [0], [1]]), f32([1e10, 2**23 + 1, np.inf])])
+
+
 def test_pow_of_integers(device):
     check_op(device, "Pow", [i64([3, -7]), i64([39, 21])], want=[i64([3**39, -(7**21)])])
     check_op(device, "Pow", [i64([10, 17]), f32([0.5, 1.5])])

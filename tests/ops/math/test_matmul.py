@@ -1,4 +1,4 @@
-"""MatMul, Gemm and FusedMatMul."""
+"""MatMul, Gemm, FusedGemm and FusedMatMul."""
 
 import itertools
 
@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from support.harness import FLOATS, check, check_op, check_rejects, i64, mlx_session, parse, rand
+from support.harness import (
+    FLOATS,
+    assert_gives,
+    check,
+    check_op,
+    check_rejects,
+    i64,
+    mlx_session,
+    node_model,
+    parse,
+    rand,
+)
 
 WIDE_INTS = [np.int32, np.uint32, np.int64, np.uint64]
 SHAPES = [
@@ -70,7 +81,11 @@ def test_int64_products_pass_53_bits(device):
 
 
 def test_integer_products_span_blocks_of_terms(device):
-    check_op(device, "MatMul", [rand(300, 50, dtype=np.int32), rand(50, 300, dtype=np.int32)])
+    a = rand(300, 50, dtype=np.int32)
+    b = rand(50, 300, dtype=np.int32)
+    model, feed = node_model("MatMul", [a, b])
+    # Each block is evaluated before the next is built, so there is nothing to replay.
+    assert_gives(mlx_session(model, device, compile="off"), feed, [a @ b])
 
 
 @pytest.mark.parametrize("addend", [None, (), (1,), (5,), (1, 5), (3, 1), (3, 5)])
@@ -144,3 +159,20 @@ def test_fused_matmul_shapes(device, left, right):
 def test_bad_shapes_are_errors(device, op, bad, message):
     good = [rand(3, 4), rand(4, 5), rand(5)][: len(bad)]
     check_rejects(device, op, good, [rand(*shape) for shape in bad], message)
+
+
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [
+        *((name, {}) for name in ["Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"]),
+        *((name, {"activation_alpha": 0.3}) for name in ["Elu", "LeakyRelu", "ThresholdedRelu"]),
+        *(
+            (name, {"activation_alpha": 0.3, "activation_beta": 0.7})
+            for name in ["HardSigmoid", "ParametricSoftplus", "ScaledTanh"]
+        ),
+        ("Selu", {"activation_alpha": 0.3, "activation_gamma": 1.5}),
+    ],
+)
+def test_fused_gemm(device, activation, parameters):
+    node = {"domain": "com.microsoft", "activation": activation, "transB": 1, "alpha": 0.5, "beta": 2.0}
+    check_op(device, "FusedGemm", [rand(3, 4), rand(5, 4), rand(5)], **node, **parameters)

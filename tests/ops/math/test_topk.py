@@ -51,3 +51,14 @@ def test_top_k_of_floats(device):
 )
 def test_top_k_rejects(device, count, message):
     check_rejects(device, "TopK", [rand(3), i64([3])], [rand(3), i64(count)], message, outputs=2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_few_of_a_long_axis_break_ties_by_index(device, largest, dtype):
+    x = np.round(rand(2, 5003, 3) * 2).astype(dtype)
+    # One row is all ties with the padding of its last block, and another has its best there.
+    limits = (-np.inf, np.inf) if dtype == np.float32 else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    x[0, :, 0] = limits[1 - largest]
+    x[1, -2:, 1] = limits[largest]
+    check_op(device, "TopK", [x, i64([7])], outputs=2, axis=1, largest=largest)

@@ -310,3 +310,24 @@ def test_col2im_bad_shapes(device, image, block):
 )
 def test_a_transposed_convolution_skips_the_gaps_of_a_wide_dilation(device, attributes):
     check_op(device, "ConvTranspose", [rand(1, 2, 3, 3), rand(2, 2, 3, 3)], **attributes)
+
+
+@pytest.mark.parametrize("operand", [0, 1], ids=["input", "weights"])
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ([3], {"strides": [2]}),
+        ([4], {"strides": [2], "pads": [1, 1]}),
+        ([1], {"strides": [3], "output_padding": [2]}),
+        ([3], {"strides": [3], "dilations": [2]}),
+        ([2], {"strides": [2], "dilations": [5]}),
+        ([19], {"strides": [2]}),
+        ([3, 3], {"pads": [1, 1, 1, 1]}),
+        ([3, 2], {"strides": [2, 3], "group": 2}),
+        ([3], {"strides": [2], "group": 32}),
+    ],
+)
+def test_a_transposed_convolution_keeps_an_infinity_to_its_window(device, kernel, attributes, operand):
+    inputs = [rand(1, 32, *[9] * len(kernel)), rand(32, 32 // attributes.get("group", 1), *kernel) / 4]
+    inputs[operand][(0, 0, *(dim // 2 for dim in inputs[operand].shape[2:]))] = np.inf
+    check_op(device, "ConvTranspose", inputs, **attributes)

@@ -7,14 +7,21 @@ and the rest against the CPU provider with weights too small to saturate.
 import numpy as np
 import pytest
 
-from support.harness import check_op, check_rejects, f32, rand
+import ort_mlx
+from support.harness import (
+    check_op,
+    check_rejects,
+    counting,
+    f32,
+    mlx_session,
+    node_model,
+    open_session,
+    placement,
+    rand,
+)
+from support.quantized import draw
 
 PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
-
-
-def draw(dtype, *shape, seed=0):
-    info = np.iinfo(dtype)
-    return np.asarray(np.random.default_rng([seed, *shape]).integers(info.min, info.max + 1, shape), dtype)
 
 
 def scales(*shape):
@@ -45,8 +52,9 @@ def test_matmul_integer(device, left, right, terms):
         (np.uint8(255), 128, np.int8(-127), 0),
     ],
 )
-def test_sums_of_extreme_values_stay_exact(device, a, a_zero, b, b_zero):
-    inputs = [np.full((2, 40001), a), np.full((40001, 2), b), a.dtype.type(a_zero), b.dtype.type(b_zero)]
+@pytest.mark.parametrize("terms", [256, 511, 4096, 4097, 32767, 40001])
+def test_sums_of_extreme_values_stay_exact(device, a, a_zero, b, b_zero, terms):
+    inputs = [np.full((2, terms), a), np.full((terms, 2), b), a.dtype.type(a_zero), b.dtype.type(b_zero)]
     check_op(device, "MatMulInteger", inputs, want=[product(*inputs)])
 
 
@@ -137,3 +145,111 @@ def test_products_that_end_in_floats(device, dtype, columns, extras):
 def test_bad_shapes_are_errors(device, op, good, bad, message):
     good, bad = ([draw(np.uint8, *shape) for shape in shapes] for shapes in (good, bad))
     check_rejects(device, op, good, bad, message)
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (2, 40)])
+def test_long_sums_with_constant_weights_are_exact(device, rows):
+    inputs = [
+        draw(np.uint8, *rows, 3000) | 128,
+        draw(np.uint8, 3000, 9) | 128,
+        np.uint8(3),
+        draw(np.uint8, 9) // 64,
+    ]
+    check_op(device, "MatMulInteger", inputs, want=[product(*inputs)], constant=[1, 3])
+
+
+@pytest.mark.parametrize("columns", [(6,), (1, 6)])
+@pytest.mark.parametrize("rows", [(), (6,), (2, 3)])
+def test_qlinear_matmul_with_every_scale_for_each_column(device, rows, columns):
+    a = draw(np.uint8, *rows, 20)
+    b = [draw(np.int8, 20, 6), scales(*columns), draw(np.int8, *columns) // 4]
+    y = [scales(*columns) * 9 + 0.01, draw(np.uint8, *columns)]
+    b_scale, b_zero, y_scale, y_zero = (parameter.ravel() for parameter in [*b[1:], *y])
+    steps = np.round(f32(product(a, b[0], 100, b_zero)) * (f32(0.02) * b_scale / y_scale))
+    want = np.clip(steps + y_zero, 0, 255).astype(np.uint8)
+    check_op(device, "QLinearMatMul", [a, f32(0.02), np.uint8(100), *b, *y], want=[want])
+
+
+def test_scales_that_do_not_fit_the_columns_are_refused_at_load(device):
+    b = [draw(np.uint8, 4, 6), scales(4), draw(np.uint8, 4)]
+    inputs = [draw(np.uint8, 3, 4), f32(0.02), np.uint8(1), *b, f32(0.3), np.uint8(2)]
+    model, _ = node_model("QLinearMatMul", inputs, constant=range(1, 8))
+    assert placement(open_session(model, device=device)) == (0, ["QLinearMatMul"])
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+@pytest.mark.parametrize(
+    ("flip_a", "flip_b", "columns", "addend"),
+    [(0, 0, (), None), (0, 1, (6,), (6,)), (1, 0, (6,), (3, 1)), (1, 1, (1,), (3, 6))],
+)
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_qgemm(device, left, right, flip_a, flip_b, columns, addend, is_quantized):
+    a = draw(left, 3, 70)
+    b = draw(right, 70, 6) // 2
+    inputs = [a.T.copy() if flip_a else a, f32(0.02), draw(left)]
+    inputs += [b.T.copy() if flip_b else b, scales(*columns), draw(right, *columns) // 4]
+    inputs += [None if addend is None else 1000 * rand(*addend, dtype=np.int32)]
+    inputs += [f32(0.3), draw(left, seed=2)] if is_quantized else []
+    check_op(device, "QGemm", inputs, domain="com.microsoft", transA=flip_a, transB=flip_b, alpha=0.7)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("columns", [(), (48,)])
+@pytest.mark.parametrize(
+    ("mask", "past", "attributes"),
+    [
+        (None, None, {}),
+        (np.int32([4, 2]), None, {"scale": 0.2}),
+        (np.int32([[1, 1, 1, 1], [1, 1, 0, 0]]), None, {"mask_filter_value": -3.0}),
+        (None, rand(2, 2, 2, 3, 8), {"unidirectional": 1, "outputs": 2}),
+    ],
+)
+def test_quantized_attention(device, dtype, columns, mask, past, attributes):
+    weights = draw(dtype, 20, 48) // 2
+    zeros = [np.uint8(120), np.full(columns, 60 * (dtype == np.uint8), dtype)]
+    inputs = [draw(np.uint8, 2, 4, 20), weights, rand(48), f32(0.005), scales(*columns), mask, *zeros, past]
+    check_op(device, "QAttention", inputs, domain="com.microsoft", num_heads=2, **attributes)
+
+
+def test_qlinear_conv_with_channels_last(device):
+    w = [draw(np.int8, 4, 3, 3, 2) // 2, scales(4), np.zeros(4, np.int8)]
+    inputs = [draw(np.uint8, 2, 7, 6, 3), f32(0.02), np.uint8(99), *w, f32(0.05), np.uint8(128)]
+    check_op(device, "QLinearConv", inputs, domain="com.microsoft", channels_last=1, pads=[1, 0, 2, 1])
+
+
+SIDE = 768
+CODES = draw(np.uint8, 1, 2, SIDE)
+WEIGHTS = draw(np.int8, SIDE, SIDE)
+SCALE = f32(0.01)
+ZERO = np.uint8(7)
+WEIGHT_ZERO = np.int8(0)
+CONTRIB = {"domain": "com.microsoft"}
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "node", "kernels"),
+    [
+        ("MatMulInteger", [CODES, WEIGHTS, ZERO], {}, 4),
+        ("QLinearMatMul", [CODES, SCALE, ZERO, WEIGHTS, SCALE, WEIGHT_ZERO, SCALE, ZERO], {}, 3),
+        (
+            "QLinearConv",
+            [CODES.swapaxes(1, 2), SCALE, ZERO, WEIGHTS[..., None], SCALE, WEIGHT_ZERO, SCALE, ZERO],
+            {},
+            5,
+        ),
+        ("DynamicQuantizeMatMul", [rand(2, SIDE), WEIGHTS, SCALE], CONTRIB, 5),
+        ("MatMulIntegerToFloat", [CODES, WEIGHTS, SCALE, SCALE, ZERO], CONTRIB, 3),
+        ("QGemm", [CODES[0], SCALE, ZERO, WEIGHTS, SCALE, WEIGHT_ZERO], {**CONTRIB, "transB": 1}, 3),
+        ("QAttention", [CODES, WEIGHTS, rand(SIDE), SCALE, SCALE], {**CONTRIB, "num_heads": 4}, 5),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_constant_weights_are_never_converted_in_a_run(op, inputs, node, kernels):
+    model, feed = node_model(op, inputs, constant=range(1, len(inputs)), **node)
+    session = mlx_session(model, "cpu_as_gpu")
+    ort_mlx.reset_peak_memory()
+    resting = ort_mlx.memory_stats()["active_bytes"]
+    with counting() as work:
+        session.run(None, feed)
+    assert work["kernels"] <= kernels
+    assert ort_mlx.memory_stats()["peak_bytes"] - resting < WEIGHTS.nbytes

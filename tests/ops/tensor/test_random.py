@@ -80,6 +80,13 @@ def test_multinomial(device, samples):
     assert abs((picks == 3).mean() - 0.75) < 0.01
 
 
+def test_multinomial_keeps_each_row_to_its_own_classes(device):
+    allowed = np.arange(301) * 13
+    logits = np.where(np.arange(4000) == allowed[:, None], f32(0), f32(-np.inf))
+    picks = draw(device, "Multinomial", [logits], sample_size=2)
+    np.testing.assert_array_equal(picks, np.stack([allowed, allowed], 1))
+
+
 def test_dropout_in_training(device):
     for dtype in floats_on(device):
         x = rand(COUNT, dtype=dtype)

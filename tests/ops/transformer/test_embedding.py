@@ -1,4 +1,4 @@
-"""EmbedLayerNormalization."""
+"""EmbedLayerNormalization, in floats and in 8 bits."""
 
 import numpy as np
 import pytest
@@ -51,3 +51,14 @@ def test_embedding(device, changes):
 )
 def test_bad_input_is_an_error(device, changes, message):
     check_rejects(device, "EmbedLayerNormalization", operands(), operands(**changes), message, **NODE)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("changes", [{}, {"mask": None}, {"segment_ids": None, "segments": None}])
+def test_quantized_embedding(device, dtype, changes):
+    inputs = operands(dtype, **changes)[:8]
+    tables = list(enumerate(inputs[2:7], 1))
+    scales = [None if table is None else np.float32(0.07 * at) for at, table in tables]
+    zeros = [None if table is None else dtype(at) for at, table in tables]
+    node = {"domain": "com.microsoft", "outputs": 2, "epsilon": 1e-3}
+    check_op(device, "QEmbedLayerNormalization", inputs + scales + zeros, **node)

@@ -136,3 +136,7 @@ def test_bad_input(device, scales, sizes, message):
     good = [rand(2, 2), None, f32([]), i64([3, 3])]
     bad = [rand(2, 2), None, f32(scales), i64(sizes)]
     check_rejects(device, "Resize", good, bad, f"({message})", mode="linear")
+
+
+def test_a_size_is_the_float32_product_of_a_scale(device):
+    check_op(device, "Resize", [rand(10, 80), None, f32([0.9, 0.7])])

@@ -19,7 +19,9 @@ use crate::sys::mlx::*;
 pub trait Plain: Copy + Default + Send + Sync {}
 impl Plain for u8 {}
 impl Plain for i8 {}
+impl Plain for u16 {}
 impl Plain for i32 {}
+impl Plain for i64 {}
 impl Plain for half::f16 {}
 impl Plain for f32 {}
 impl Plain for f64 {}
@@ -64,19 +66,21 @@ impl<'a> Output<'a> {
     }
 }
 
-struct State<F> {
-    kernel: F,
+type Kernel = Box<dyn Fn(&[Input], Output) + Send + Sync>;
+
+struct State {
+    kernel: Kernel,
     operands: Vec<(Shape, DType)>,
     output_bytes: usize,
 }
 
-unsafe extern "C" fn run<F: Fn(&[Input], Output) + 'static>(
+unsafe extern "C" fn run(
     state: *const c_void,
     operands: *const ort_mlx_operand,
     output: *mut c_void,
 ) -> bool {
     // SAFETY: the shim passes back the state that `on_cpu_strided` gave it.
-    let state = unsafe { &*state.cast::<State<F>>() };
+    let state = unsafe { &*state.cast::<State>() };
     let input = |(index, (dims, dtype)): (usize, &'static (Shape, DType))| {
         // SAFETY: there is an entry for each operand, with a stride for each axis.
         let (data, strides) = unsafe {
@@ -102,9 +106,9 @@ unsafe extern "C" fn run<F: Fn(&[Input], Output) + 'static>(
     catch_unwind(AssertUnwindSafe(|| (state.kernel)(&inputs, output))).is_ok()
 }
 
-unsafe extern "C" fn release<F>(state: *mut c_void) {
+unsafe extern "C" fn release(state: *mut c_void) {
     // SAFETY: the shim calls this once, with the box that `on_cpu_strided` gave it.
-    drop(unsafe { Box::from_raw(state.cast::<State<F>>()) });
+    drop(unsafe { Box::from_raw(state.cast::<State>()) });
 }
 
 impl Array {
@@ -129,22 +133,46 @@ impl Array {
     where
         F: Fn(&[Input], Output) + Send + Sync + 'static,
     {
+        if dims.contains(&0) {
+            return Self::full(dims, dtype, 0);
+        }
+        Self::on_cpu_uncounted(inputs, dims, dtype, buffer, kernel)?.launched()
+    }
+
+    /// Likewise, for a result that is not empty and has been accounted for.
+    pub(super) fn on_cpu_uncounted<F>(
+        inputs: &[&Self],
+        dims: &[i64],
+        dtype: DType,
+        buffer: Buffer,
+        kernel: F,
+    ) -> Result<Self>
+    where
+        F: Fn(&[Input], Output) + Send + Sync + 'static,
+    {
+        Self::from_kernel(inputs, dims, dtype, buffer, Box::new(kernel))
+    }
+
+    fn from_kernel(
+        inputs: &[&Self],
+        dims: &[i64],
+        dtype: DType,
+        buffer: Buffer,
+        kernel: Kernel,
+    ) -> Result<Self> {
         let raw = raw_shape(dims)?;
         let list = List::new(inputs.iter().copied())?;
         let output_bytes = shape::element_count(dims)? * dtype.size();
-        if output_bytes == 0 {
-            return Self::full(dims, dtype, 0);
-        }
         let operands = inputs.iter().map(|input| (input.shape().into(), input.dtype())).collect();
-        kernel!(ort_mlx_cpu_kernel(
+        view!(ort_mlx_cpu_kernel(
             list.0,
             raw.as_ptr(),
             raw.len(),
             raw_dtype(dtype),
             buffer != Buffer::Fresh,
-            Some(run::<F>),
+            Some(run),
             Box::into_raw(Box::new(State { kernel, operands, output_bytes })).cast(),
-            Some(release::<F>)
+            Some(release)
         ))
     }
 }

@@ -25,7 +25,7 @@ const int lanes = threads_per_threadgroup.x;
 const int row = threadgroup_position_in_grid.y;
 const int direction = threadgroup_position_in_grid.z;
 const int length = lengths[row];
-const bool is_backward = direction == 1 || FIRST_IS_BACKWARD != 0;
+const bool is_backward = (direction == 0 ? FIRST_IS_BACKWARD : LAST_IS_BACKWARD) != 0;
 const int state_start = (direction * batch + row) * size;
 const int weights_start = direction * size * width;
 

@@ -1,6 +1,6 @@
 //! All the steps of a recurrent layer in one dispatch.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::kernel::Dispatch;
 use crate::ir::DType;
@@ -19,22 +19,6 @@ pub fn takes(layer: &RecurrentLayer) -> Result<bool> {
     let projected = &layer.sequences.projected;
     let [directions, steps, batch, width] = projected.dims()?;
     let hidden = layer.weights.dim(1)?;
-    let (gates, states) = match &layer.cell {
-        Cell::Rnn => (1, 1),
-        Cell::Gru => (3, 1),
-        Cell::GruResetLast { bias } => {
-            ensure!(bias.shape() == [directions, 1, width], "the bias {bias} does not fit {projected}");
-            (3, 1)
-        }
-        Cell::Lstm => (4, 2),
-    };
-    // The kernel checks nothing itself.
-    let initial = &layer.sequences.initial;
-    let fits = layer.weights.shape() == [directions, hidden, width]
-        && width == gates * hidden
-        && initial.len() == states
-        && initial.iter().all(|state| state.shape()[2] == hidden);
-    ensure!(fits, "the weights {} and the states do not fit {projected}", layer.weights);
     let fits_indices = (1..=i32::MAX as usize).contains(&projected.size());
     if projected.dtype() != DType::F32 || !fits_indices || hidden > MOST_HIDDEN {
         return Ok(false);
@@ -67,6 +51,8 @@ pub fn run(layer: &RecurrentLayer) -> Result<Vec<Array>> {
         constants: &[
             (c"CELL", cell),
             (c"FIRST_IS_BACKWARD", sequences.backward[0].into()),
+            // The pieces of a long sequence come turned, so that even a second direction runs forward.
+            (c"LAST_IS_BACKWARD", sequences.backward[directions as usize - 1].into()),
             (c"MOST_HIDDEN", MOST_HIDDEN as i32),
         ],
         inputs: &[

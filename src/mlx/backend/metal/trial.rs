@@ -25,6 +25,10 @@ impl Trial {
         Self { name, dispatches, has_passed: OnceLock::new() }
     }
 
+    pub fn is_for_this_device() -> bool {
+        state::device().builds_for() == Backend::Metal
+    }
+
     /// Computes `job` with our kernel on Metal, and otherwise with `composed`. `sample` is a small job.
     pub fn choose<Job>(
         &self,
@@ -33,11 +37,10 @@ impl Trial {
         kernel: impl Fn(&Job) -> Results,
         composed: impl Fn(&Job) -> Results,
     ) -> Results {
-        let device = state::device();
-        if device.builds_for() != Backend::Metal {
+        if !Self::is_for_this_device() {
             return composed(job);
         }
-        if device != Device::Gpu {
+        if state::device() != Device::Gpu {
             counters::launches(self.dispatches);
             return counters::uncounted(|| composed(job));
         }

@@ -24,12 +24,17 @@ fn rnn(node: &mut Binder) -> Bound {
     let weights = [matrices(node, 1)?, matrices(node, 2)?];
     let layer = Layer::new(node, weights, 1, 1, &[Tanh])?;
     node.computes(move |frame| {
-        let operands = layer.start(frame)?;
-        if layer.has_only(&[Tanh]) {
-            return operands.with_plain_cell(Cell::Rnn, &operands.projected(frame)?, &frame[weights[1]]);
-        }
-        operands.unroll(&operands.projected(frame)?, |_, x, state| {
-            Ok(vec![layer.gate(0, &state[0].matmul(&frame[weights[1]])?.add(x)?)?])
+        layer.in_pieces(frame, |operands| {
+            if layer.has_only(&[Tanh]) {
+                return operands.with_plain_cell(Cell::Rnn, &operands.projected(frame)?, &frame[weights[1]]);
+            }
+            let projected = operands.projected(frame)?;
+            if let Some(results) = operands.in_one_kernel(Cell::Rnn, &projected, &frame[weights[1]], None)? {
+                return Ok(results);
+            }
+            operands.unroll(&projected, |_, x, state| {
+                Ok(vec![layer.gate(0, &state[0].matmul(&frame[weights[1]])?.add(x)?)?])
+            })
         })
     })
 }
@@ -40,40 +45,46 @@ fn gru(node: &mut Binder) -> Bound {
     let resets_last = node.attr_or("linear_before_reset", false)?;
     let plain = layer.has_only(&[Sigmoid, Tanh]);
     node.computes(move |frame| {
-        let operands = layer.start(frame)?;
-        let r = &frame[weights[1]];
-        let blend = |update: &Array, new: &Array, old: &Array| {
-            Ok(vec![formula!(|old, new, update| old.sub(new)?.mul(update)?.add(new))?])
-        };
-        if resets_last {
-            let projected = operands.rows()?.matmul(&frame[weights[0]])?.add(&operands.biases[0])?;
-            if plain {
-                return operands.with_plain_cell(
-                    Cell::GruResetLast { bias: operands.biases[1].clone() },
-                    &projected,
-                    r,
-                );
+        layer.in_pieces(frame, |operands| {
+            let r = &frame[weights[1]];
+            let blend = |update: &Array, new: &Array, old: &Array| {
+                Ok(vec![formula!(|old, new, update| old.sub(new)?.mul(update)?.add(new))?])
+            };
+            if resets_last {
+                let projected = operands.rows()?.matmul(&frame[weights[0]])?.add(&operands.biases[0])?;
+                let cell = Cell::GruResetLast { bias: operands.biases[1].clone() };
+                if plain {
+                    return operands.with_plain_cell(cell, &projected, r);
+                }
+                if let Some(results) = operands.in_one_kernel(cell, &projected, r, None)? {
+                    return Ok(results);
+                }
+                return operands.unroll(&projected, |_, x, state| {
+                    let [xz, xr, xn] = x.gates()?;
+                    let [hz, hr, hn] = state[0].matmul(r)?.add(&operands.biases[1])?.gates()?;
+                    let new = layer.gate(1, &layer.gate(0, &xr.add(hr)?)?.mul(hn)?.add(xn)?)?;
+                    blend(&layer.gate(0, &xz.add(hz)?)?, &new, &state[0])
+                });
             }
-            return operands.unroll(&projected, |_, x, state| {
-                let [xz, xr, xn] = x.gates()?;
-                let [hz, hr, hn] = state[0].matmul(r)?.add(&operands.biases[1])?.gates()?;
-                let new = layer.gate(1, &layer.gate(0, &xr.add(hr)?)?.mul(hn)?.add(xn)?)?;
-                blend(&layer.gate(0, &xz.add(hz)?)?, &new, &state[0])
-            });
-        }
-        if plain {
-            return operands.with_plain_cell(Cell::Gru, &operands.projected(frame)?, r);
-        }
-        let hidden = r.dim(1)?;
-        let gates = Span::new(0, 2 * hidden);
-        let rest = Span::new(2 * hidden, hidden);
-        let r_gates = r.slice_axis(-1, gates)?;
-        let r_new = r.slice_axis(-1, rest)?;
-        operands.unroll(&operands.projected(frame)?, |_, x, state| {
-            let [update, reset] =
-                layer.gate(0, &state[0].matmul(&r_gates)?.add(x.slice_axis(-1, gates)?)?)?.gates()?;
-            let new = layer.gate(1, &reset.mul(&state[0])?.matmul(&r_new)?.add(x.slice_axis(-1, rest)?)?)?;
-            blend(&update, &new, &state[0])
+            let projected = operands.projected(frame)?;
+            if plain {
+                return operands.with_plain_cell(Cell::Gru, &projected, r);
+            }
+            if let Some(results) = operands.in_one_kernel(Cell::Gru, &projected, r, None)? {
+                return Ok(results);
+            }
+            let hidden = r.dim(1)?;
+            let gates = Span::new(0, 2 * hidden);
+            let rest = Span::new(2 * hidden, hidden);
+            let r_gates = r.slice_axis(-1, gates)?;
+            let r_new = r.slice_axis(-1, rest)?;
+            operands.unroll(&projected, |_, x, state| {
+                let [update, reset] =
+                    layer.gate(0, &state[0].matmul(&r_gates)?.add(x.slice_axis(-1, gates)?)?)?.gates()?;
+                let new =
+                    layer.gate(1, &reset.mul(&state[0])?.matmul(&r_new)?.add(x.slice_axis(-1, rest)?)?)?;
+                blend(&update, &new, &state[0])
+            })
         })
     })
 }
@@ -97,7 +108,11 @@ impl Lstm {
     }
 
     fn is_plain(&self) -> bool {
-        self.layer.has_only(Self::USUAL) && self.peepholes.is_none() && !self.coupled
+        self.layer.has_only(Self::USUAL) && self.has_plain_gates()
+    }
+
+    fn has_plain_gates(&self) -> bool {
+        self.peepholes.is_none() && !self.coupled
     }
 
     /// `recur` gives what the hidden state adds to the gates at a step.
@@ -140,12 +155,18 @@ fn lstm(node: &mut Binder) -> Bound {
     let weights = [matrices(node, 1)?, matrices(node, 2)?];
     let lstm = Lstm::new(node, weights)?;
     node.computes(move |frame| {
-        let operands = lstm.layer.start(frame)?;
-        if lstm.is_plain() {
-            return operands.with_plain_cell(Cell::Lstm, &operands.projected(frame)?, &frame[weights[1]]);
-        }
-        lstm.unroll(frame, &operands, &operands.projected(frame)?, |_, hidden| {
-            hidden.matmul(&frame[weights[1]])
+        lstm.layer.in_pieces(frame, |operands| {
+            if lstm.is_plain() {
+                return operands.with_plain_cell(Cell::Lstm, &operands.projected(frame)?, &frame[weights[1]]);
+            }
+            let projected = operands.projected(frame)?;
+            if lstm.has_plain_gates()
+                && let Some(results) =
+                    operands.in_one_kernel(Cell::Lstm, &projected, &frame[weights[1]], None)?
+            {
+                return Ok(results);
+            }
+            lstm.unroll(frame, operands, &projected, |_, hidden| hidden.matmul(&frame[weights[1]]))
         })
     })
 }
@@ -184,23 +205,26 @@ fn quantized_lstm(node: &mut Binder) -> Bound {
         }
         let (values, scale) = rounded(&x.reshape(operands.rows()?.shape())?)?;
         let projected = values.matmul(&input.0)?.mul(input.1.mul(scale)?)?;
-        lstm.unroll(
-            frame,
-            &operands,
-            &projected.add(operands.biases[0].add(&operands.biases[1])?)?,
-            |step, state| {
-                let state = match &operands.lengths {
-                    Some(lengths) if step > 0 => {
-                        state.keep_where(&lengths.reshape(&[-1, 1])?.greater_equal(step)?, 0)?
-                    }
-                    _ => state.clone(),
-                };
-                let products = state.by_direction(|at, state| {
-                    let (values, scale) = rounded(&state)?;
-                    values.matmul(&hidden.0.slice_axis(0, Span::new(at as i64, 1))?)?.mul(scale)
-                });
-                products?.mul(&hidden.1)
-            },
-        )
+        let projected = projected.add(operands.biases[0].add(&operands.biases[1])?)?;
+        if lstm.has_plain_gates()
+            && let Some(results) =
+                operands.in_one_kernel(Cell::Lstm, &projected, &hidden.0, Some(&hidden.1))?
+        {
+            return lstm.layer.outputs(results);
+        }
+        let results = lstm.unroll(frame, &operands, &projected, |step, state| {
+            let state = match &operands.lengths {
+                Some(lengths) if step > 0 => {
+                    state.keep_where(&lengths.reshape(&[-1, 1])?.greater_equal(step)?, 0)?
+                }
+                _ => state.clone(),
+            };
+            let products = state.by_direction(|at, state| {
+                let (values, scale) = rounded(&state)?;
+                values.matmul(&hidden.0.slice_axis(0, Span::new(at as i64, 1))?)?.mul(scale)
+            });
+            products?.mul(&hidden.1)
+        });
+        lstm.layer.outputs(results?)
     })
 }

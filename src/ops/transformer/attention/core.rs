@@ -13,6 +13,13 @@ pub struct Extent {
     pub keys: i64,
 }
 
+impl Extent {
+    /// The same queries among the keys from position `start` on.
+    pub fn starting_at(self, start: i64) -> Self {
+        Self { first: self.first - start, keys: self.keys - start }
+    }
+}
+
 /// The scores at one point on their way to becoming weights.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -116,7 +123,7 @@ impl Attention<'_> {
     }
 
     /// The range of the keys that some query sees.
-    fn in_sight(&self, Extent { first, keys }: Extent, queries: i64) -> (i64, i64) {
+    pub fn in_sight(&self, Extent { first, keys }: Extent, queries: i64) -> (i64, i64) {
         let low = self.before.map_or(0, |before| first.saturating_sub(before)).clamp(0, keys);
         (low, self.after.map_or(keys, |after| (first + queries).saturating_add(after)).clamp(low, keys))
     }

@@ -1,15 +1,17 @@
 //! `GroupQueryAttention`: rotation, the cache update and attention in one node.
 
 use super::core::{Attention, Extent, Stage, scale_attribute};
-use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, optional_pair, positive};
+use super::sliding_cache::{Resident, SlidingCache};
+use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, optional_pair, positive, runs};
 use crate::ops::prelude::*;
+use crate::ops::transformer::cache_format::CacheFormat;
 use crate::ops::transformer::heads::{merge_heads, split_heads};
 use crate::ops::transformer::kv_cache::{Write, write_rows};
 use crate::ops::transformer::rotary::rotation::{Positions, Rotation};
 
 pub const OPERATORS: &[Operator] = &[op("GroupQueryAttention", 1.., group_query_attention)
     .domain(MICROSOFT)
-    .limits("No quantized cache, and no `sliding_window_cache`")];
+    .limits("No scores as an output with `sliding_window_cache`")];
 
 /// The queries, keys and values by head.
 #[derive(Clone, Copy)]
@@ -46,7 +48,12 @@ impl Projections {
             ],
             None => {
                 let all = split_heads(&frame[self.query], heads + 2 * key_heads)?;
-                let both = all.slice_axis(1, Span::new(0, heads + key_heads))?;
+                // For one token, rotating the values too costs less than the view that leaves them out.
+                let both = if all.dim(2)? == 1 {
+                    all.clone()
+                } else {
+                    all.slice_axis(1, Span::new(0, heads + key_heads))?
+                };
                 let v = all.slice_axis(1, Span::new(heads + key_heads, key_heads))?;
                 if self.norms.is_none() {
                     let both = rotate(&both)?;
@@ -100,9 +107,60 @@ fn updated(past: Option<&Array>, new: &Array, writes: &[Write], capacity: i64) -
     write_rows(&past, new, 2, writes)
 }
 
+/// The formats of the keys' cache and of the values'.
+fn cache_formats(node: &mut Binder) -> Result<[CacheFormat; 2]> {
+    let stored = node.dtype(3).or_else(|_| node.output_dtype(1)).or_else(|_| node.dtype(0))?;
+    let element = match (stored, node.attr_or("kv_cache_bit_width", 0i64)?) {
+        (DType::U8, 4) => DType::I4,
+        (DType::I8 | DType::F8E4M3FN, 4) => bail!("a 4-bit cache must be uint8"),
+        _ => stored,
+    };
+    Ok([CacheFormat::bind(node, "k", element, 12)?, CacheFormat::bind(node, "v", element, 13)?])
+}
+
+/// Attends to caches whose rows have moved or are quantized. `resident` has the keys and the values for
+/// each run of equal extents, and `decode` makes floats of those in sight.
+fn attend_to_resident(
+    attention: Attention,
+    q: &Array,
+    resident: [Vec<Resident>; 2],
+    extents: &[Extent],
+    stage: Option<Stage>,
+    decode: impl Fn(usize, &Array) -> Result<Array>,
+) -> Result<Vec<Array>> {
+    let mask = attention.mask.map(|mask| mask.with_rank(4)).transpose()?;
+    if let Some(mask) = &mask {
+        let covers = extents.iter().all(|extent| extent.keys <= mask.shape()[3]);
+        ensure!(
+            covers && [1, q.dim(0)?].contains(&mask.dim(0)?),
+            "the mask {mask} does not fit the sequences"
+        );
+    }
+    let mut results = Vec::new();
+    for (index, (&extent, entry, count)) in runs(extents).enumerate() {
+        let entries = Span::new(entry, count);
+        let low = if stage.is_some() { 0 } else { attention.in_sight(extent, q.dim(2)?).0 };
+        let rows = |part: usize| decode(part, &resident[part][index].starting_at(low)?);
+        // Its columns go by position, wherever the keys are stored.
+        let columns = |mask: &Array| {
+            let ours = if mask.dim(0)? == 1 { mask.clone() } else { mask.slice_axis(0, entries)? };
+            ours.slice_axis(3, Span::new(low, mask.dim(3)? - low))
+        };
+        let mask = mask.as_ref().map(columns).transpose()?;
+        let attention = Attention { mask: mask.as_ref(), ..attention };
+        let operands = [&q.slice_axis(0, entries)?, &rows(0)?, &rows(1)?];
+        results.push(attention.apply(operands, &vec![extent.starting_at(low); count as usize], stage)?);
+    }
+    let joined = |index| Array::concat(&results.iter().map(|run: &Vec<_>| &run[index]).collect_vec(), 0);
+    (0..=usize::from(stage.is_some())).map(joined).collect()
+}
+
 fn group_query_attention(node: &mut Binder) -> Bound {
     let projections = Projections::bind(node)?;
-    let past = optional_pair(node, 3)?;
+    let caches = |node: &mut Binder| anyhow::Ok([node.tensor(3, ANY)?, node.tensor(4, ANY)?]);
+    let past = (node.has(3) || node.has(4)).then(|| caches(node)).transpose()?;
+    let formats = cache_formats(node)?;
+    let is_quantized = formats.iter().any(CacheFormat::is_quantized);
     let last_positions = node.ints(5)?;
     let total = node.ints(6)?;
     let counts = node.optional_ints(16)?;
@@ -120,10 +178,13 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         _ => None,
     };
     node.wants_output(2);
-    ensure!(!node.attr_or("sliding_window_cache", false)?, "sliding_window_cache is not supported");
-    node.choice("k_quant_type", &[("NONE", ())])?;
-    node.choice("v_quant_type", &[("NONE", ())])?;
-    node.ignore_attr("kv_cache_bit_width");
+    let mut sliding = None;
+    if node.attr_or("sliding_window_cache", false)? {
+        let before = before.filter(|&before| before >= 0);
+        let window = before.context("sliding_window_cache needs a positive local_window_size")? + 1;
+        ensure!(stage.is_none(), "sliding_window_cache cannot be combined with qk_output");
+        sliding = Some((past.context("sliding_window_cache needs a past")?, window));
+    }
 
     let interleaved = node.attr_or("rotary_interleaved", false)?;
     let rotation =
@@ -174,17 +235,40 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         // A layer that shares another's cache brings no keys of its own.
         let added = k.dim(2)?;
         ensure!(added == length || added == 0, "the keys {k} do not match the queries {q}");
-        let write = |extent: &Extent| {
-            let count = if counts.is_some() { added.min(extent.keys - extent.first) } else { added };
-            Write { position: extent.first, rows: Span::new(0, count) }
+        let new_keys = formats[0].encode(frame, &k)?;
+        let new_values = formats[1].encode(frame, &v)?;
+        let mut resident = None;
+        let [keys, values] = if let Some(([keys, values], window)) = sliding {
+            let cache = SlidingCache::new(frame[keys].dim(2)?, window)?;
+            let (keys, resident_keys) = cache.advance(&frame[keys], &new_keys, &extents)?;
+            let (values, resident_values) = cache.advance(&frame[values], &new_values, &extents)?;
+            resident = Some([resident_keys, resident_values]);
+            [keys, values]
+        } else {
+            let write = |extent: &Extent| {
+                let count = if counts.is_some() { added.min(extent.keys - extent.first) } else { added };
+                Write { position: extent.first, rows: Span::new(0, count) }
+            };
+            let writes = extents.iter().map(write).collect_vec();
+            let rows_in_use = extents.iter().map(|extent| extent.keys).max().unwrap_or(0);
+            for &cache in past.iter().flatten() {
+                frame[cache].note_rows_in_use(rows_in_use, frame[cache].dim(2)?);
+            }
+            [
+                updated(past.map(|[keys, _]| &frame[keys]), &new_keys, &writes, capacity)?,
+                updated(past.map(|[_, values]| &frame[values]), &new_values, &writes, capacity)?,
+            ]
         };
-        let writes = extents.iter().map(write).collect_vec();
-        let rows_in_use = extents.iter().map(|extent| extent.keys).max().unwrap_or(0);
-        for &cache in past.iter().flatten() {
-            frame[cache].note_rows_in_use(rows_in_use, frame[cache].dim(2)?);
+        if is_quantized && resident.is_none() {
+            let in_use = |cache: &Array| -> Result<Vec<_>> {
+                let of_run = |(extent, entry, entries): (&Extent, i64, i64)| {
+                    let count = if stage.is_some() { total } else { extent.keys };
+                    Resident::of(cache, Span::new(entry, entries), 0, count)
+                };
+                runs(&extents).map(of_run).collect()
+            };
+            resident = Some([in_use(&keys)?, in_use(&values)?]);
         }
-        let keys = updated(past.map(|[keys, _]| &frame[keys]), &k, &writes, capacity)?;
-        let values = updated(past.map(|[_, values]| &frame[values]), &v, &writes, capacity)?;
 
         let zeros = if is_smooth { Some(Array::full(&[projections.heads], q.dtype(), 0)?) } else { None };
         let mask = frame.get(bias);
@@ -193,7 +277,15 @@ fn group_query_attention(node: &mut Binder) -> Bound {
         let in_use = |cache: &Array| {
             if stage.is_some() { cache.slice_axis(2, Span::new(0, total)) } else { Ok(cache.clone()) }
         };
-        let mut results = attention.apply([&q, &in_use(&keys)?, &in_use(&values)?], &extents, stage)?;
+        let decode = |part: usize, rows: &Array| formats[part].decode(frame, rows, [&k, &v][part]);
+        let mut results = match resident {
+            Some(resident) if batch > 0 => {
+                attend_to_resident(attention, &q, resident, &extents, stage, decode)?
+            }
+            // An empty batch has no rows to decode.
+            Some(_) => attention.apply([&q, &k, &v], &extents, stage)?,
+            None => attention.apply([&q, &in_use(&keys)?, &in_use(&values)?], &extents, stage)?,
+        };
         results.splice(..1, [merge_heads(&results[0])?, keys, values]);
         if stage == Some(Stage::Masked) {
             // Hidden keys are reported as zero.

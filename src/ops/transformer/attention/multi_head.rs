@@ -5,11 +5,17 @@ use crate::mlx::fused;
 use crate::ops::common::optional_pair;
 use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
 use crate::ops::prelude::*;
+use crate::ops::quant::int8_matmul::{RightOperand, to_float};
+use crate::ops::quant::int8_weights::WeightInputs;
+use crate::ops::quant::operand::QuantizedOperand;
 use crate::ops::transformer::heads::{merge_heads, split_heads};
 use crate::ops::transformer::kv_cache::{Write, write_rows};
 
 pub const OPERATORS: &[Operator] = &[
     op("Attention", 1.., projecting_attention).domain(MICROSOFT).limits("No `do_rotary`"),
+    op("QAttention", 1.., quantized_attention)
+        .domain(MICROSOFT)
+        .limits("No `do_rotary` or `past_present_share_buffer`"),
     op("MultiHeadAttention", 1.., multi_head_attention).domain(MICROSOFT).limits("No `cache_indirection`"),
 ];
 
@@ -26,9 +32,13 @@ struct Scoring {
 
 impl Scoring {
     fn bind(node: &mut Binder, padding: usize) -> Result<Self> {
+        Ok(Self { bias: node.optional_tensor(5, UP_TO_FLOAT32)?, ..Self::without_bias(node, padding)? })
+    }
+
+    fn without_bias(node: &mut Binder, padding: usize) -> Result<Self> {
         Ok(Self {
             padding: node.optional_tensor(padding, INDEX)?,
-            bias: node.optional_tensor(5, UP_TO_FLOAT32)?,
+            bias: None,
             filter: node.attr_or("mask_filter_value", -10000.0)?,
             scale: scale_attribute(node)?,
             is_causal: node.attr_or("unidirectional", false)?,
@@ -91,6 +101,7 @@ fn extended(past: Option<&Array>, new: &Array, held: Option<&Vec<i64>>) -> Resul
     let &[held @ 0..=0x7fff_ffff] = held.as_slice() else {
         bail!("past_sequence_length must be one number, zero or more")
     };
+    past.note_rows_in_use(held + new.dim(-2)?, capacity);
     let write = Write { position: held, rows: Span::new(0, new.dim(-2)?) };
     Ok((write_rows(past, new, -2, &vec![write; past.dim(0)? as usize])?, held))
 }
@@ -101,26 +112,56 @@ fn projecting_attention(node: &mut Binder) -> Bound {
     let bias = node.optional_tensor(2, UP_TO_FLOAT32)?;
     let past = node.optional_tensor(4, UP_TO_FLOAT32)?;
     let scoring = Scoring::bind(node, 3)?;
-    let heads = positive(node, "num_heads")?;
-    let widths: Option<Vec<i64>> = node.optional_attr("qkv_hidden_sizes")?;
     let held = if node.attr_or("past_present_share_buffer", false)? { Some(node.ints(6)?) } else { None };
     node.ignore_input(6);
+    attend_to_projection(node, scoring, past, held, move |frame| {
+        let weights = &frame[weights];
+        weights.dims::<2>()?;
+        match frame.get(bias) {
+            Some(bias) => frame[x].matmul_add(weights, bias, 1.0, 1.0),
+            None => frame[x].matmul(weights),
+        }
+    })
+}
+
+fn quantized_attention(node: &mut Binder) -> Bound {
+    let x = QuantizedOperand::new(node, 0, 6)?;
+    let weights = RightOperand::bind(node, WeightInputs::unscaled(1, 7))?;
+    let bias = node.tensor(2, UP_TO_FLOAT32)?;
+    let x_scale = node.tensor(3, UP_TO_FLOAT32)?;
+    let weight_scale = node.tensor(4, UP_TO_FLOAT32)?;
+    let past = node.optional_tensor(8, UP_TO_FLOAT32)?;
+    let scoring = Scoring::without_bias(node, 5)?;
+    ensure!(!node.attr_or("past_present_share_buffer", false)?, "past_present_share_buffer is not supported");
+    attend_to_projection(node, scoring, past, None, move |frame| {
+        let bias = &frame[bias];
+        let sums = weights.sums(frame, &x.rows(frame)?)?;
+        to_float(&sums, [&frame[x_scale], &frame[weight_scale]], Some(bias))?.cast(bias.dtype())
+    })
+}
+
+/// `project` gives the queries, keys and values side by side.
+fn attend_to_projection(
+    node: &mut Binder,
+    scoring: Scoring,
+    past: Option<Operand<Array>>,
+    held: Option<Operand<Vec<i64>>>,
+    project: impl Fn(&Frame) -> Result<Array> + 'static,
+) -> Bound {
+    let heads = positive(node, "num_heads")?;
+    let widths: Option<Vec<i64>> = node.optional_attr("qkv_hidden_sizes")?;
     ensure!(!node.attr_or("do_rotary", false)?, "do_rotary is not supported");
     node.ignore_attr("rotary_embedding_dim");
     let has_cache = node.wants_output(1) || past.is_some();
 
     let lowering = node.computes(move |frame| {
-        let x = &frame[x];
-        let weights = &frame[weights];
-        let [_, width] = weights.dims()?;
+        let all = project(frame)?;
+        let width = all.dim(-1)?;
         let widths = widths.clone().unwrap_or(vec![width / 3; 3]);
         let fits = widths.len() == 3
             && widths.iter().all(|part| (1..width).contains(part))
             && widths.iter().sum::<i64>() == width;
-        ensure!(fits, "the weights {weights} do not split into {widths:?}");
-        let all = frame
-            .get(bias)
-            .map_or_else(|| x.matmul(weights), |bias| x.matmul_add(weights, bias, 1.0, 1.0))?;
+        ensure!(fits, "the weights' {width} columns do not split into {widths:?}");
         let part = |index: usize| {
             split_heads(&all.slice_axis(-1, Span::new(widths[..index].iter().sum(), widths[index]))?, heads)
         };
@@ -145,7 +186,7 @@ fn projecting_attention(node: &mut Binder) -> Bound {
 }
 
 /// The queries, keys and values by head, from any of the ways to pack them.
-fn unpacked(
+pub fn unpacked(
     q: &Array,
     k: Option<&Array>,
     v: Option<&Array>,

@@ -65,6 +65,11 @@ fn attention(node: &mut Binder) -> Bound {
             Some(lengths) => lengths.iter().map(extent).try_collect()?,
             None => vec![Extent { first, keys: covered }; batch as usize],
         };
+        if lengths.is_some() && stage.is_none() {
+            let rows_in_use = extents.iter().map(|extent| extent.keys).max().unwrap_or(0);
+            k.note_rows_in_use(rows_in_use, length);
+            v.note_rows_in_use(rows_in_use, length);
+        }
         let attention = Attention {
             scale,
             softcap,

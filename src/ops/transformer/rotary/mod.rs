@@ -1,4 +1,5 @@
 //! Rotary position embedding.
 
+pub mod multimodal;
 pub mod operators;
 pub mod rotation;

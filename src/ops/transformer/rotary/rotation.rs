@@ -69,7 +69,7 @@ impl Rotation {
         if x.size() == 0 || width == 0 {
             return Ok(x.clone());
         }
-        let Some(positions) = positions else { return self.rotate(x, cosines, sines, width) };
+        let Some(positions) = positions else { return x.rotate([cosines, sines], width, self.interleaved) };
         let [rows, _] = cosines.dims()?;
         let periods = frame.get(self.periods).filter(|periods| periods.size() > 0);
         let rope = |periods: &Array, first: &Array| {
@@ -85,14 +85,11 @@ impl Rotation {
                 );
                 let firsts = if firsts.iter().all_equal() { &firsts[..1] } else { firsts };
                 if let Some(periods) = periods {
-                    return rope(
-                        periods,
-                        &Array::from_tensor(&Tensor::vector(DType::I32, firsts.iter().copied()))?,
-                    );
+                    return rope(periods, &Array::offsets(firsts)?);
                 }
                 if let &[first] = firsts {
                     let rows = |table: &Array| table.slice_axis(0, Span::new(first, length))?.unsqueeze(0);
-                    return self.rotate(x, &rows(cosines)?, &rows(sines)?, width);
+                    return x.rotate([&rows(cosines)?, &rows(sines)?], width, self.interleaved);
                 }
                 let each = firsts.iter().flat_map(|&first| first..first + length);
                 let each = Array::from_tensor(&Tensor::new(DType::I32, &[batch, length], each)?)?;
@@ -135,38 +132,34 @@ impl Rotation {
                 each
             }
         };
-        self.rotate(x, &cosines.take_rows(&each)?, &sines.take_rows(&each)?, width)
+        x.rotate([&cosines.take_rows(&each)?, &sines.take_rows(&each)?], width, self.interleaved)
     }
 
-    /// With cosines and sines of `[batch or 1, length, pairs]`.
-    fn rotate(&self, x: &Array, cosines: &Array, sines: &Array, width: i64) -> Result<Array> {
-        let [batch, heads, length, size] = x.dims()?;
-        let [entries, count, _] = cosines.dims()?;
-        let pairs = width / 2;
-        ensure!(
-            [1, batch].contains(&entries) && count == length,
-            "the tables {cosines} do not fit {batch} sequences of {length}"
-        );
-        // An axis for the two members of a pair lets one kernel write both.
-        let (dims, axis) = if self.interleaved { ([pairs, 2], -1) } else { ([2, pairs], -2) };
-        let paired =
-            x.slice_axis(3, Span::new(0, width))?.reshape(&[batch, heads, length, dims[0], dims[1]])?;
-        let table = |table: &Array| table.slice_axis(2, Span::new(0, pairs))?.unsqueeze(1)?.unsqueeze(axis);
-        let is_first =
-            Tensor::new(DType::Bool, if self.interleaved { &[2] } else { &[2, 1] }, [true, false])?;
-        let first = paired.slice_axis(axis, Span::new(0, 1))?;
-        let second = paired.slice_axis(axis, Span::new(1, 1))?;
-        let operands = [&first, &second, &table(cosines)?, &table(sines)?, &Array::from_tensor(&is_first)?];
-        let rotated = fused(operands, |x| {
-            let first = x[0].widen()?;
-            let second = x[1].widen()?;
-            let cosine = &x[2];
-            let sine = &x[3];
-            let real = first.mul(cosine)?.sub(second.mul(sine)?)?;
-            let imaginary = first.mul(sine)?.add(second.mul(cosine)?)?;
-            real.keep_where(&x[4], imaginary)?.cast(x[0].dtype())
-        })?;
-        Array::concat(&[&rotated.flatten_from(3)?, &x.slice_axis(3, Span::new(width, size - width))?], 3)
+    /// With three `positions` for each token, as `[3, batch, length]`, of which `axes` picks one for each
+    /// pair. The rotated elements are multiplied by `scale`.
+    pub fn apply_by_axis(
+        &self,
+        frame: &Frame,
+        x: &Array,
+        positions: &Array,
+        axes: &Array,
+        scale: f32,
+    ) -> Result<Array> {
+        let cosines = &frame[self.cosines];
+        let sines = &frame[self.sines];
+        ensure!(cosines.shape() == sines.shape(), "the tables {cosines} and {sines} differ in shape");
+        let positions = Indices::checked(positions, cosines.dims::<2>()?[0], "index of a position")?;
+        let pairs = axes.dim(0)?;
+        let scale = Array::scalar(DType::F32, scale)?;
+        let mixed = |table: &Array| {
+            let rows = table.take_rows(&positions)?.slice_axis(3, Span::new(0, pairs))?;
+            let of_axis = |axis| rows.slice_axis(0, Span::new(axis, 1))?.reshape(&rows.shape()[1..]);
+            fused([&of_axis(0)?, &of_axis(1)?, &of_axis(2)?, axes, &scale], |x| {
+                let in_space = x[1].keep_where(&x[3].equal(1)?, &x[2])?;
+                x[0].keep_where(&x[3].equal(0)?, in_space)?.widen()?.mul(&x[4])
+            })
+        };
+        x.rotate([&mixed(cosines)?, &mixed(sines)?], 2 * pairs, self.interleaved)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Coordinates are float32, as in the CPU provider, so that the same pixel wins a near tie.
 
+use crate::mlx::Tap;
 use crate::ops::prelude::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,13 +54,6 @@ const TIE: f32 = 1e-6;
 
 /// The most weights that the host works out for one axis.
 const MOST_WEIGHTS: f64 = (1 << 27) as f64;
-
-/// One term of every output's weighted sum.
-#[derive(Clone, Default)]
-pub struct Tap {
-    pub sources: Vec<i64>,
-    pub weights: Vec<f32>,
-}
 
 #[derive(Clone, Copy)]
 pub struct Axis {

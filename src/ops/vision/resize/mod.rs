@@ -2,8 +2,9 @@
 
 mod axis;
 
-use axis::{Axis, Filter, Rounding, Tap, Transform};
+use axis::{Axis, Filter, Rounding, Transform};
 
+use crate::mlx::Tap;
 use crate::ops::prelude::*;
 use crate::ops::tensor::pad::listed_axes;
 
@@ -34,9 +35,6 @@ type Policy = fn(f32, f32) -> f32;
 
 const POLICIES: &[(&str, Option<Policy>)] =
     &[("stretch", None), ("not_larger", Some(f32::min)), ("not_smaller", Some(f32::max))];
-
-/// Up to this many terms are added one by one, which MLX can fuse. More go through one reduction.
-const FEW_TAPS: usize = 4;
 
 /// The inputs and attributes that say what size each axis gets.
 struct Geometry {
@@ -83,11 +81,9 @@ impl Geometry {
         if sizes.is_empty() {
             let is_valid = scales.iter().all(|scale| scale.is_finite() && *scale > 0.0);
             ensure!(is_valid, "the scales {scales:?} are not all positive and finite");
-            return Ok(scales
-                .iter()
-                .zip(dims)
-                .map(|(&scale, &dim)| (scale, (f64::from(scale) * dim as f64) as i64))
-                .collect());
+            // The product is rounded to float32, as on the CPU provider, so that 0.7 of 10 is 7.
+            let size = |scale: f32, dim: i64| if scale == 1.0 { dim } else { (scale * dim as f32) as i64 };
+            return Ok(scales.iter().zip(dims).map(|(&scale, &dim)| (scale, size(scale, dim))).collect());
         }
         let is_valid = sizes.iter().zip(dims).all(|(&size, &dim)| size.signum() == dim.signum());
         ensure!(is_valid, "cannot resize {dims:?} to {sizes:?}");
@@ -167,32 +163,6 @@ fn cheapest_first(axes: &[Axis]) -> impl Iterator<Item = &Axis> {
     axes.iter().rev().sorted_by_key(|axis| axis.to > axis.from)
 }
 
-fn sources(x: &Array, axis: usize, tap: &Tap) -> Result<Array> {
-    x.pick(axis, tap.sources.len() as i64, |at| tap.sources[at as usize])
-}
-
-fn weights(x: &Array, axis: usize, tap: &Tap) -> Result<Array> {
-    Array::from_tensor(&Tensor::vector(x.dtype(), tap.weights.iter().copied()))?.laid_along(axis, x.rank())
-}
-
-fn sum(terms: impl Iterator<Item = Result<Array>>) -> Result<Array> {
-    terms.reduce(|sum, term| sum?.add(term?)).context("there is nothing to add")?
-}
-
-fn weighted_sum(x: &Array, axis: usize, taps: &[Tap]) -> Result<Array> {
-    let term = |tap: &Tap| sources(x, axis, tap)?.mul(weights(x, axis, tap)?);
-    if taps.len() <= FEW_TAPS {
-        return sum(taps.iter().map(term));
-    }
-    let terms = term(&Tap {
-        sources: taps.iter().flat_map(|tap| &tap.sources).copied().collect(),
-        weights: taps.iter().flat_map(|tap| &tap.weights).copied().collect(),
-    })?;
-    let mut dims = x.shape_with(axis, taps[0].sources.len() as i64);
-    dims.insert(axis, taps.len() as i64);
-    terms.reshape(&dims)?.reduce(Reduction::Sum, &[axis as i64], false)
-}
-
 fn interpolate(
     x: &Array,
     axes: &[Axis],
@@ -211,7 +181,7 @@ fn interpolate(
             (Filter::Linear, _) => axis.neighbours(|x| x)?,
             (Filter::Cubic(_), _) => axis.filtered(filter, 1.0, exclude_outside)?,
         };
-        x = x.along_stored_axis(axis.index, |x, index| weighted_sum(x, index, &taps))?;
+        x = x.resample(axis.index, &taps)?;
         if dtype.is_int() && antialias {
             x = x.add(0.5)?.floor()?.maximum(least)?.minimum(most)?;
         }
@@ -228,9 +198,10 @@ fn interpolate_integers(x: &Array, axes: &[Axis]) -> Result<Array> {
     for axis in axes.iter().rev() {
         let taps = axis.neighbours(snap)?;
         let corner = |(tap, (x, weight)): (&Tap, &(Array, Array))| {
-            anyhow::Ok((sources(x, axis.index, tap)?, weight.mul(weights(x, axis.index, tap)?)?))
+            anyhow::Ok((tap.read(x, axis.index)?, weight.mul(tap.weights_for(x, axis.index)?)?))
         };
         corners = taps.iter().cartesian_product(&corners).map(corner).try_collect()?;
     }
-    sum(corners.iter().map(|(x, weight)| x.mul(weight)))?.cast(x.dtype())
+    let terms = corners.iter().map(|(x, weight)| x.mul(weight));
+    terms.reduce(|sum, term| sum?.add(term?)).context("there is nothing to add")??.cast(x.dtype())
 }

@@ -12,10 +12,11 @@ use rten_tensor::{Matrix, MatrixLayout};
 
 use super::threads::{Scattered, for_each_part, vectorized};
 use super::view::View;
-use super::{floats, reserve, reserve_copy, write};
+use super::{floats, panels, reserve, reserve_copy, write};
 use crate::ir::DType;
 use crate::mlx::Array;
 use crate::mlx::array::size;
+use crate::mlx::runtime::counters;
 
 /// Rows of the left operand in one task: a multiple of every machine's register tile, and few
 /// enough that the library does not split them again.
@@ -106,9 +107,26 @@ fn by_weight_columns(results: &mut [MaybeUninit<f32>], [x, weights]: [Matrix; 2]
     });
 }
 
+/// The panels that hold a right operand's columns, if it has been packed.
+pub fn panels_of(matrix: &Array) -> Option<Array> {
+    let (by_output, order) = matrix.untransposed();
+    order.filter(|order| order.len() == 2).and_then(|_| panels::floats::panels_of(by_output))
+}
+
 /// `alpha * a @ b`, plus an addend times its factor.
 pub fn matmul(a: &Array, b: &Array, alpha: f32, addend: Option<(&Array, f32)>) -> Option<Result<Array>> {
-    let (addend, beta) = addend.filter(|&(_, beta)| beta != 0.0).unwrap_or((b, 0.0));
+    let addend = addend.filter(|&(_, beta)| beta != 0.0);
+    if let Some(panels) = panels_of(b) {
+        let multiply = || {
+            let mut sums = panels::floats::product(a, &panels, b.dim(1)?)?.scale(alpha)?;
+            if let Some((addend, beta)) = addend {
+                sums = sums.add(addend.widen()?.scale(beta)?)?;
+            }
+            sums.cast(a.dtype())
+        };
+        return Some(counters::as_one_kernel(multiply));
+    }
+    let (addend, beta) = addend.unwrap_or((b, 0.0));
     if b.rank() != 2 || [a, b, addend].iter().any(|operand| operand.dtype() != DType::F32) {
         return None;
     }

@@ -2,19 +2,29 @@
 //!
 //! The arithmetic is that of the `rten` crates, which choose instructions for the machine at run time.
 
+pub mod algebra;
 pub mod attention;
-pub mod conv;
-pub mod elementwise;
+pub mod copy;
+mod folds;
+pub mod formula;
+pub mod gather;
+pub mod linear_attention;
+mod logic;
+pub mod lookup;
 pub mod matmul;
-mod patches;
+pub mod panels;
+pub mod pool;
 pub mod quantized;
 mod quantized_row;
+pub mod recurrent;
 pub mod reduce;
+pub mod resample;
 pub mod rows;
 mod sgemm;
+pub mod sort;
 pub mod threads;
+mod tiles;
 mod view;
-mod winograd;
 
 use std::mem::MaybeUninit;
 

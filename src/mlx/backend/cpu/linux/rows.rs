@@ -4,9 +4,10 @@ use std::mem::MaybeUninit;
 
 use anyhow::Result;
 use itertools::{Itertools, izip};
-use rten_simd::SimdOp;
-use rten_vecmath::{Normalize, NormalizeOptions, Softmax};
+use rten_simd::{SimdOp, SimdUnaryOp};
+use rten_vecmath::{Exp, Normalize, NormalizeOptions, Softmax};
 
+use super::reduce::largest;
 use super::threads::{for_each_part, vectorized};
 use super::view::View;
 use super::{fit_float32, floats, write};
@@ -35,6 +36,21 @@ pub fn softmax(x: &Array) -> Option<Result<Array>> {
         for_each_row(&inputs[0], results, |_, row, results| _ = Softmax::new(row, results).dispatch());
     };
     fit_float32([x]).then(|| Array::in_float32([x], |[x]| floats(&[x], x.shape(), kernel)))
+}
+
+pub fn log_softmax(x: &Array) -> Option<Result<Array>> {
+    let kernel = |inputs: &[Input], results: &mut _| {
+        for_each_row(&inputs[0], results, |_, row, results| {
+            // The library's own shares a loop with its softmax, which the compiler then inlines in neither.
+            let peak = largest(row);
+            let below_peak = NormalizeOptions { pre_scale_bias: peak, ..Default::default() };
+            let weights = Normalize::new(row, results, below_peak).dispatch();
+            Exp {}.map_mut(weights);
+            let log_sum = (average(weights, |x| x) * row.len() as f32).ln();
+            vectorized!(write(results, row.iter().map(|x| x - peak - log_sum)));
+        });
+    };
+    (fit_float32([x]) && x.size() > 0).then(|| Array::in_float32([x], |[x]| floats(&[x], x.shape(), kernel)))
 }
 
 pub fn layer_norm(
@@ -106,22 +122,56 @@ pub fn rope(x: &Array, periods: &Array, interleaved: bool, first: &Array) -> Opt
         let (sines, cosines): (Vec<_>, Vec<_>) = angles.map(f32::sin_cos).unzip();
         for_each_row(&inputs[0], results, |row, x, results| {
             let at = (row / (heads * length) % first.len() * length + row % length) * half;
-            let turns = sines[at..][..half].iter().zip(&cosines[at..][..half]);
-            let (turned, kept) = results.split_at_mut(2 * half);
-            write(kept, x[2 * half..].iter().copied());
-            if interleaved {
-                for (pair, &[a, b], (sin, cos)) in
-                    izip!(turned.as_chunks_mut::<2>().0, x.as_chunks().0, turns)
-                {
-                    write(pair, [a * cos - b * sin, a * sin + b * cos]);
-                }
-                return;
-            }
-            let (low, high) = turned.split_at_mut(half);
-            vectorized!(for (low, high, a, b, (sin, cos)) in izip!(low, high, x, &x[half..], turns) {
-                low.write(a * cos - b * sin);
-                high.write(a * sin + b * cos);
-            });
+            turn(x, &cosines[at..][..half], &sines[at..][..half], interleaved, results);
         });
+    }))
+}
+
+/// Rotates as many pairs of a row as there are sines.
+fn turn(x: &[f32], cosines: &[f32], sines: &[f32], interleaved: bool, results: &mut [MaybeUninit<f32>]) {
+    let half = sines.len();
+    let (turned, kept) = results.split_at_mut(2 * half);
+    write(kept, x[2 * half..].iter().copied());
+    if interleaved {
+        for (pair, &[a, b], sin, cos) in izip!(turned.as_chunks_mut::<2>().0, x.as_chunks().0, sines, cosines)
+        {
+            write(pair, [a * cos - b * sin, a * sin + b * cos]);
+        }
+        return;
+    }
+    let (low, high) = turned.split_at_mut(half);
+    vectorized!(for (low, high, a, b, sin, cos) in izip!(low, high, x, &x[half..], sines, cosines) {
+        low.write(a * cos - b * sin);
+        high.write(a * sin + b * cos);
+    });
+}
+
+/// Like [`rope`], with cosines and sines of `[batch or 1, length, at least pairs]`.
+pub fn rotate(
+    x: &Array,
+    [cosines, sines]: [&Array; 2],
+    pairs: i64,
+    interleaved: bool,
+) -> Option<Result<Array>> {
+    let [_, heads, length, _] = x.dims().ok()?.map(|dim| dim as usize);
+    let [entries, _, width] = cosines.dims().ok()?.map(|dim| dim as usize);
+    if !fit_float32([x, cosines, sines]) || x.size() == 0 || sines.shape() != cosines.shape() {
+        return None;
+    }
+    // Heads that were split from tokens keep that layout, so that joining them again moves nothing.
+    let is_by_token = x.untransposed().1.is_some_and(|order| **order == [0, 2, 1, 3]);
+    let order: &[i64] = if is_by_token { &[0, 2, 1, 3] } else { &[0, 1, 2, 3] };
+    let kernel = move |inputs: &[Input], results: &mut _| {
+        let [cosines, sines] = [1, 2].map(|at| View::<f32>::of(&inputs[at]).into_dense());
+        for_each_row(&inputs[0], results, |row, x, results| {
+            let token = if is_by_token { row / heads } else { row } % length;
+            let at = (row / (heads * length) % entries * length + token) * width;
+            let ours = at..at + pairs as usize;
+            turn(x, &cosines[ours.clone()], &sines[ours], interleaved, results);
+        });
+    };
+    Some(Array::in_float32([x, cosines, sines], |[x, cosines, sines]| {
+        let x = x.transpose(order)?;
+        floats(&[&x, cosines, sines], x.shape(), kernel)?.transpose(order)
     }))
 }

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::slice;
 use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
 use rten_simd::{Isa, SimdOp};
@@ -23,6 +24,17 @@ pub fn join_pool() {
     });
 }
 
+/// Calls `work` for each of `count` tasks, on the pool's threads.
+///
+/// This and the next take no closure by its type, or rayon would be compiled anew for each kernel.
+pub fn in_parallel(count: usize, work: &(dyn Fn(usize) + Sync)) {
+    (0..count).into_par_iter().for_each(work);
+}
+
+fn chunks_in_parallel<T: Send>(results: &mut [T], size: usize, work: &(dyn Fn(usize, &mut [T]) + Sync)) {
+    results.par_chunks_mut(size).enumerate().for_each(|(index, chunk)| work(index, chunk));
+}
+
 /// Calls `work` with whole rows of `results` and the index of the first. A row costs as much as a
 /// pass over `cost` elements.
 pub fn for_each_part<T: Send>(
@@ -35,7 +47,39 @@ pub fn for_each_part<T: Send>(
     if results.len() < 2 * rows * width {
         return work(0, results);
     }
-    results.par_chunks_mut(rows * width).enumerate().for_each(|(index, part)| work(index * rows, part));
+    chunks_in_parallel(results, rows * width, &|index, part| work(index * rows, part));
+}
+
+/// The next task in one thread's share, on a cache line of its own.
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
+
+/// Calls `work` for each of `count` tasks, with the `state` of its thread. A task costs as much as a pass
+/// over `cost` elements.
+///
+/// A thread takes neighbouring tasks in order, which keeps its cache warm, and then helps the others.
+pub fn for_each_task<S>(
+    count: usize,
+    cost: usize,
+    state: impl Fn() -> S + Sync,
+    work: impl Fn(&mut S, usize) + Sync,
+) {
+    let threads = rayon::current_num_threads().min(count).min(count.saturating_mul(cost) / PART);
+    if threads < 2 {
+        let mut state = state();
+        return (0..count).for_each(|task| work(&mut state, task));
+    }
+    let start = |share: usize| share * count / threads;
+    let cursors: Vec<_> = (0..threads).map(|share| Cursor(start(share).into())).collect();
+    in_parallel(threads, &|thread| {
+        let mut ours = None;
+        for share in (thread..threads).chain(0..thread) {
+            let next = || cursors[share].0.fetch_add(1, Ordering::Relaxed);
+            for task in std::iter::repeat_with(next).take_while(|&task| task < start(share + 1)) {
+                work(ours.get_or_insert_with(&state), task);
+            }
+        }
+    });
 }
 
 /// A result whose threads each write runs that lie all over it.

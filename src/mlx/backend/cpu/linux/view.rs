@@ -1,6 +1,8 @@
 //! Reading an operand of any strides.
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
+use std::ops::Range;
 
 use rten_tensor::Matrix;
 use smallvec::SmallVec;
@@ -38,16 +40,31 @@ impl<'a, T: Plain> View<'a, T> {
         self
     }
 
-    pub fn transposed(self, order: &[usize]) -> Self {
-        Self { axes: order.iter().map(|&axis| self.axes[axis]).collect(), ..self }
-    }
-
     /// The part at an index of the leading axes.
     pub fn at(&self, index: &[usize]) -> Self {
         let offset = index.iter().zip(&self.axes).map(|(&at, axis)| at as isize * axis.1).sum();
         let origin = self.origin.wrapping_add_signed(offset);
         let axes = self.axes[index.len()..].into();
         Self { elements: self.elements, origin, axes }
+    }
+
+    /// Whether every index of an axis leads to the same elements.
+    pub fn repeats_along(&self, axis: usize) -> bool {
+        matches!(self.axes[axis], (1, _) | (_, 0))
+    }
+
+    /// A view of two axes, in a form for inner loops.
+    #[inline(always)]
+    pub fn grid(&self) -> Grid<'a, T> {
+        let [(rows, row_stride), (columns, column_stride)] = *self.axes else {
+            panic!("a grid has two axes")
+        };
+        Grid {
+            origin: self.elements.as_ptr().wrapping_add(self.origin),
+            dims: [rows, columns],
+            strides: [row_stride, column_stride],
+            elements: PhantomData,
+        }
     }
 
     /// The same row-major sequence on as few axes as can be, so that its runs are long.
@@ -65,7 +82,31 @@ impl<'a, T: Plain> View<'a, T> {
         Self { axes, ..self }
     }
 
-    fn offset(&self, mut index: usize) -> usize {
+    /// A merged view's elements, if they are adjacent.
+    pub fn as_dense(&self) -> Option<&'a [T]> {
+        let [(len, 1)] = *self.axes else { return None };
+        Some(&self.elements[self.origin..][..len])
+    }
+
+    /// After how many elements a merged view repeats, if it is one element or one row again and again.
+    pub fn period(&self) -> Option<usize> {
+        match *self.axes {
+            [(_, 0)] | [(1, _)] => Some(1),
+            [(_, 0), (len, _)] => Some(len),
+            _ => None,
+        }
+    }
+
+    /// How often each element of a merged view comes in a row.
+    pub fn repeats(&self) -> usize {
+        match self.axes.last() {
+            Some(&(len, 0)) => len,
+            _ => 1,
+        }
+    }
+
+    /// Where an element of a merged view's row-major sequence is in the operand.
+    pub fn offset(&self, mut index: usize) -> usize {
         let mut offset = self.origin;
         for &(dim, stride) in self.axes[1..].iter().rev() {
             offset = offset.wrapping_add_signed((index % dim) as isize * stride);
@@ -117,8 +158,8 @@ impl<'a, T: Plain> View<'a, T> {
     /// All elements in row-major order.
     pub fn into_dense(self) -> Cow<'a, [T]> {
         let view = self.merged();
-        if let [(len, 1)] = *view.axes {
-            return Cow::Borrowed(&view.elements[view.origin..][..len]);
+        if let Some(elements) = view.as_dense() {
+            return Cow::Borrowed(elements);
         }
         let mut dense = vec![T::default(); view.axes.iter().map(|axis| axis.0).product()];
         for_each_part(&mut dense, 1, 1, |start, part| view.read(start, part));
@@ -140,5 +181,51 @@ impl<'a, T: Plain> View<'a, T> {
         };
         Matrix::from_slice_with_strides([rows, columns], elements, strides)
             .expect("the slice spans the matrix")
+    }
+}
+
+/// A matrix whose strides may also be negative.
+#[derive(Clone, Copy)]
+pub struct Grid<'a, T> {
+    origin: *const T,
+    dims: [usize; 2],
+    strides: [isize; 2],
+    elements: PhantomData<&'a T>,
+}
+
+impl<T: Plain> Grid<'_, T> {
+    pub fn dims(self) -> [usize; 2] {
+        self.dims
+    }
+
+    #[inline(always)]
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.dims[0]);
+        let origin = self.origin.wrapping_offset(rows.start as isize * self.strides[0]);
+        Self { origin, dims: [rows.len(), self.dims[1]], ..self }
+    }
+
+    pub fn transposed(mut self) -> Self {
+        self.dims.reverse();
+        self.strides.reverse();
+        self
+    }
+
+    #[inline(always)]
+    pub fn row(self, row: usize, columns: Range<usize>) -> impl Iterator<Item = T> {
+        assert!(row < self.dims[0] && columns.end <= self.dims[1]);
+        // SAFETY: as asserted.
+        columns.map(move |column| unsafe { self.get(row, column) })
+    }
+
+    /// # Safety
+    ///
+    /// The indices must be within the dimensions.
+    #[inline(always)]
+    pub unsafe fn get(self, row: usize, column: usize) -> T {
+        // SAFETY: the operand's elements span all of its indices.
+        unsafe {
+            self.origin.offset(row as isize * self.strides[0] + column as isize * self.strides[1]).read()
+        }
     }
 }

@@ -1,68 +1,20 @@
-//! Mixtures of experts, on MLX's gathered products: each token meets only the experts that it picks.
+//! `MoE` and `QMoE`: routing tokens to experts, and weighing what those return.
 
+use super::layer::{Layer, Picks, Quantization};
 use crate::mlx::{Indices, fused};
 use crate::ops::common::{MICROSOFT, UP_TO_FLOAT32, positive};
 use crate::ops::nn::activation::tanh_gelu;
 use crate::ops::prelude::*;
-use crate::ops::quant::block_weights::{BlockWeights, Blocks, check_bits, check_block_size};
 
 pub const OPERATORS: &[Operator] = &[
     op("MoE", 1.., moe).domain(MICROSOFT).limits("No sparse mixer"),
-    op("QMoE", 1.., quantized_moe).domain(MICROSOFT).limits(
-        "No sparse mixer; integer weights of 2, 4 or 8 bits, not prepacked, and constant unless in blocks",
-    ),
+    op("QMoE", 1.., quantized_moe)
+        .domain(MICROSOFT)
+        .limits("No sparse mixer; not CUDA's packing; no float8 activations, nor float8 weights in tiles"),
 ];
 
 /// From this many picks on, sorting them by expert lets MLX read each expert's weights once.
 const LEAST_SORTED_PICKS: usize = 64;
-
-#[derive(Clone, Copy)]
-enum Weights {
-    Dense(Operand<Array>),
-    Quantized(BlockWeights),
-}
-
-/// A linear layer for each expert.
-#[derive(Clone, Copy)]
-struct Layer {
-    weights: Weights,
-    bias: Option<Operand<Array>>,
-}
-
-/// Each token's experts.
-struct Picks {
-    indices: Indices,
-    experts: i64,
-    are_sorted: bool,
-}
-
-impl Layer {
-    /// `x` is `[.., 1, inputs]`, with leading axes that broadcast to the picks'.
-    fn apply(
-        &self,
-        frame: &Frame,
-        x: &Array,
-        Picks { indices, experts, are_sorted }: &Picks,
-    ) -> Result<Array> {
-        let leading = match &self.weights {
-            Weights::Dense(weights) => &frame[*weights].dims::<3>()?[..2],
-            Weights::Quantized(weights) => weights.leading_shape(frame),
-        };
-        let bias = frame.get(self.bias);
-        let fits =
-            leading.len() == 2 && leading[0] == *experts && bias.is_none_or(|bias| bias.shape() == leading);
-        ensure!(fits, "the weights and biases are not those of {experts} experts");
-        let y = match &self.weights {
-            Weights::Dense(weights) => {
-                x.matmul_gathered(&frame[*weights].matrix_transpose()?, indices, *are_sorted)
-            }
-            Weights::Quantized(weights) => {
-                weights.apply(frame, x, |weights, x| weights.apply_gathered(x, indices, *are_sorted))
-            }
-        }?;
-        y.affine(None, bias.map(|bias| bias.unsqueeze(1)?.take_rows(indices)).transpose()?.as_ref())
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum ExpertActivation {
@@ -175,6 +127,9 @@ fn mixture(
     let logits = node.tensor(1, UP_TO_FLOAT32)?;
     let gating = Gating::bind(node)?;
     let count = positive(node, "k")?;
+    if let Some(&experts) = node.constant(2).and_then(|weights| weights.shape.first()) {
+        ensure!(count <= experts, "cannot pick {count} of {experts} experts");
+    }
     let normalizes = node.attr_or("normalize_routing_weights", false)?;
     ensure!(!node.attr_or("use_sparse_mixer", false)?, "the sparse mixer is not supported");
 
@@ -222,68 +177,13 @@ fn mixture(
 }
 
 fn moe(node: &mut Binder) -> Bound {
-    let mut layer = |index| {
-        let bias = node.optional_tensor(index + 1, UP_TO_FLOAT32)?;
-        anyhow::Ok(
-            node.optional_tensor(index, UP_TO_FLOAT32)?
-                .map(|weights| Layer { weights: Weights::Dense(weights), bias }),
-        )
-    };
-    let layers = [layer(2)?, layer(4)?, layer(6)?];
+    let layers = [Layer::dense(node, 2)?, Layer::dense(node, 4)?, Layer::dense(node, 6)?];
     mixture(node, layers, None, false)
 }
 
 fn quantized_moe(node: &mut Binder) -> Bound {
-    node.choice("quant_type", &[("int", ())])?;
-    ensure!(node.attr_or("weights_prepacked", -1i64)? != 1, "prepacked weights are not supported");
-    node.ignore_attr("accuracy_level");
-    let bits = node.attr_or("expert_weight_bits", 4)?;
-    let size = node.attr_or("block_size", 0)?;
-    let mut layer = |number: usize| {
-        let bits = check_bits(node.attr_or(&format!("fc{number}_expert_weight_bits"), bits)?)?;
-        let index = 3 * number - 1;
-        node.optional(index, |node, index| quantized_layer(node, index, 10 + number, bits, size))
-    };
-    let layers = [layer(1)?, layer(2)?, layer(3)?];
+    let quantization = Quantization::bind(node)?;
+    let layers = [quantization.layer(node, 1)?, quantization.layer(node, 2)?, quantization.layer(node, 3)?];
     let shares = node.optional_tensor(14, UP_TO_FLOAT32)?;
     mixture(node, layers, shares, true)
-}
-
-/// The codes are the input at `index`, and the scales and the bias follow them.
-fn quantized_layer(
-    node: &mut Binder,
-    index: usize,
-    zero_points: usize,
-    bits: i64,
-    size: i64,
-) -> Result<Layer> {
-    let is_blocked = size > 0;
-    let dtype = node.dtype(0)?;
-    let size = match node.constant(index).and_then(|codes| codes.shape.last()) {
-        _ if is_blocked => check_block_size(size)?,
-        // One scale serves a whole row.
-        Some(&bytes @ 1..) => (bytes * 8 / bits + 31) / 32 * 32,
-        _ => bail!("weights without blocks must be constant"),
-    };
-    let scales = |node: &mut Binder| {
-        let given = node.tensor(index + 1, UP_TO_FLOAT32)?;
-        anyhow::Ok(node.prepared(given, format!("by block as {dtype}"), move |x| {
-            x.reshape(&[x.dim(0)?, x.dim(1)?, -1])?.cast(dtype)
-        }))
-    };
-    let zero_points = match node.optional_tensor(zero_points, |dtype| dtype == DType::U8)? {
-        Some(packed) => {
-            let operands = [packed, scales(node)?];
-            Some(node.prepared_from(&operands, format!("codes of {bits} bits"), move |x| {
-                let count = x[1].dim(if x[0].rank() == 3 { 2 } else { 1 })?;
-                x[0].unpack_codes(bits, count)?.reshape(x[1].shape())
-            }))
-        }
-        None => None,
-    };
-    let codes = node.tensor(index, |dtype| dtype == DType::U8)?;
-    let scales = [scales(node)?, scales(node)?];
-    let weights =
-        Weights::Quantized(BlockWeights::bind(node, Blocks { codes, scales, zero_points, bits, size }));
-    Ok(Layer { weights, bias: node.optional_tensor(index + 2, UP_TO_FLOAT32)? })
 }
