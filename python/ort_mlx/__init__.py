@@ -1,10 +1,8 @@
 """Runs ONNX Runtime's models on MLX.
 
-import onnxruntime, ort_mlx
+import ort_mlx
 
-options = onnxruntime.SessionOptions()
-ort_mlx.append_to_session_options(options)
-session = onnxruntime.InferenceSession("model.onnx", options)
+ort_mlx.enable()  # from here on, each new session gets MLX first, whichever library makes it
 """
 
 from ._native import MemoryStats, counters, get_library_path, memory_stats, reset_peak_memory
@@ -13,8 +11,10 @@ from ._registration import (
     get_ep_name,
     get_ep_names,
     register_execution_provider_library,
+    vendor,
     version,
 )
+from ._switch import disable, enable, enabled
 
 ep_name = get_ep_name
 library_path = get_library_path
@@ -23,6 +23,9 @@ __all__ = [
     "MemoryStats",
     "append_to_session_options",
     "counters",
+    "disable",
+    "enable",
+    "enabled",
     "ep_name",
     "get_ep_name",
     "get_ep_names",
@@ -31,5 +34,6 @@ __all__ = [
     "memory_stats",
     "register_execution_provider_library",
     "reset_peak_memory",
+    "vendor",
     "version",
 ]

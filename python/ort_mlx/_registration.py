@@ -1,11 +1,15 @@
 """Loading the provider into ONNX Runtime."""
 
 import threading
-from collections.abc import Mapping
-
-import onnxruntime
+import warnings
+from typing import TYPE_CHECKING
 
 from ._native import get_library_path
+from ._options import ProviderOptions, as_texts, first_error
+
+# It is imported on first use, so that `ort-mlx run` leaves a program to import it when it is ready to.
+if TYPE_CHECKING:
+    import onnxruntime
 
 _registering = threading.Lock()
 
@@ -20,6 +24,11 @@ def get_ep_names() -> list[str]:
     return [get_ep_name()]
 
 
+def vendor() -> str:
+    """The provider's vendor name in ONNX Runtime."""
+    return "ort-mlx"
+
+
 def version() -> str:
     """This package's version."""
     from importlib import metadata  # slow to import, and seldom needed
@@ -27,12 +36,16 @@ def version() -> str:
     return metadata.version("ort-mlx")
 
 
-def _devices() -> list[onnxruntime.OrtEpDevice]:
+def _devices() -> "list[onnxruntime.OrtEpDevice]":
+    import onnxruntime
+
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]
 
 
 def register_execution_provider_library(registration_name: str | None = None) -> None:
     """Makes the provider available to sessions. Does nothing if it is already, under any name."""
+    import onnxruntime
+
     with _registering:
         if not _devices():
             onnxruntime.register_execution_provider_library(
@@ -41,12 +54,12 @@ def register_execution_provider_library(registration_name: str | None = None) ->
 
 
 def append_to_session_options(
-    options: onnxruntime.SessionOptions, provider_options: Mapping[str, str | int] | None = None
+    options: "onnxruntime.SessionOptions", provider_options: ProviderOptions | None = None
 ) -> None:
     """Registers the provider and adds it to `options`, with provider options such as `device`."""
     register_execution_provider_library()
-    texts = {
-        name: f"{value:d}" if isinstance(value, int) else value
-        for name, value in (provider_options or {}).items()
-    }
+    texts = as_texts(provider_options)
+    # The session will fail, but ONNX Runtime puts a long C++ signature before the reason.
+    if error := first_error(texts):
+        warnings.warn(error, RuntimeWarning, stacklevel=2)
     options.add_provider_for_devices(_devices()[:1], texts)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from ort_mlx.cli import compare, sessions
+from ort_mlx.cli import check, compare, sessions
 from support.harness import f32, parse, rand
 
 LAYER = """g (float[N, 16] x) => (float[N, 16] y) <float two = {2}, float tiny = {1e-5}> {
@@ -107,6 +107,43 @@ def test_noise_does_not_hide_a_later_fault(command, save, plant):
         command("check", save(parse(STEP)), "--dim", "N=4", "--json", status=1)["first_divergence"]["name"]
         == "b"
     )
+
+
+def test_a_flag_accepts_sensitive_nodes_and_no_fault(command, save, plant):
+    path = save(parse(STEP))
+    plant({"a": 1 - 1e-6})
+    assert "--allow-sensitive accepts" in command("check", path, "--dim", "N=4", "--allow-sensitive")
+    plant({"b": 1.1})
+    command("check", path, "--dim", "N=4", "--allow-sensitive", status=1)
+
+
+def test_the_flag_examines_any_number_of_sensitive_nodes(command, save, plant, monkeypatch):
+    monkeypatch.setattr(check, "MOST_SEARCHES", 1)
+    path = save(parse("g (float[4] x) => (float[4] y) { a = Abs(x) f = Floor(a) b = Abs(f) y = Floor(b) }"))
+    plant({"a": 1 - 1e-6, "b": 1 - 1e-6})
+    assert "search stopped" in command("check", path, status=1)
+    report = command("check", path, "--allow-sensitive", "--json")
+    assert [node["name"] for node in report["sensitive_nodes"]] == ["f", "y"]
+
+
+def test_cosine_and_the_largest_absolute_error_are_reported(command, save, plant):
+    plant({"y": [1, -1]})
+    path = save(parse("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=f32([4, 3])))
+    (output,) = command("check", path, "--json", status=1)["outputs"]
+    for measures in (output, output["default_level"]):
+        assert (measures["cosine"], measures["max_abs_error"]) == (pytest.approx(7 / 25), 6)
+
+
+def test_a_training_dropout_is_random_and_an_idle_one_is_not(command, save):
+    graph = (
+        "g (float[N] x) => (float[N] y) <float r = {0.5}, bool t = {%d}> { a = Exp(x) y = Dropout(a, r, t) }"
+    )
+    assert "1 random node ran seeded" in command("check", save(parse(graph % 1)))
+    assert "seeded" not in command("check", save(parse(graph % 0)))
+
+
+def test_computing_in_float16_gets_that_types_tolerance(command, save):
+    assert command("check", save(layer()), "--option", "precision=float16", "--json")["tolerance"] == 3e-2
 
 
 def test_the_tolerance_decides(command, save, plant):

@@ -1,3 +1,5 @@
+import json
+import signal
 import subprocess
 import sys
 
@@ -5,7 +7,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
-from ort_mlx.cli import selftest, sessions
+from ort_mlx.cli import cache_timing, main, selftest, sessions
 from ort_mlx.cli.console import CommandError
 from support.harness import BACKEND, MLX, counting, mlx_session, parse, rand
 
@@ -29,11 +31,14 @@ def test_explain_reports_partitions_refusals_and_read_backs(command, mixed, devi
     report = command(*words, "--json")
     assert (len(report["partitions"]), report["nodes_elsewhere"]) == (2, 1)
     ((reason, nodes),) = (group.values() for group in report["refusals"])
-    assert "exclude" in reason and nodes == [{"name": "s", "op_type": "Sin"}]
-    assert report["read_backs"] == [{"name": "top", "op_type": "ArgMax"}]
+    assert "exclude" in reason and nodes == [{"name": "s", "op_type": "Sin", "domain": "ai.onnx"}]
+    reader = {"name": "y", "op_type": "ConstantOfShape"}
+    assert report["read_backs"] == [{"name": "top", "op_type": "ArgMax", "needed_by": reader}]
     assert report["memory"]["depends_on_data"]
     text = command(*words)
-    assert all(part in text for part in ("in 2 partitions", reason, 'Sin x1; first "s"', '"top" (ArgMax)'))
+    assert all(
+        part in text for part in ("in 2 partitions", reason, 'Sin x1; first "s"', '"top" (ArgMax), for "y"')
+    )
 
 
 @pytest.mark.parametrize("is_declared", [False, True])
@@ -68,10 +73,74 @@ def test_explain_on_minilm(command, folder):
     assert (report["rewrites"]["attention"], report["rewrites"]["layer norm"]) == (6, 13)
     memory = report["memory"]
     assert 2 * 32 * 1536 * 4 <= memory["peak_bytes"] < memory["unreused_bytes"] / 10
-    assert (
-        0 <= memory["suggested_limit_bytes"] - memory["weight_bytes"] - 1.5 * memory["peak_bytes"] < 1 << 20
+    assert memory["suggested_limit_bytes"] - memory["weight_bytes"] == pytest.approx(
+        1.1 * memory["peak_bytes"], abs=1
     )
     assert (folder / "plan é.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_memory_plot_names_the_model_and_its_largest_buffers(command, save, folder):
+    model = parse("""g (float[N] x) => (float[] y) <int64[1] times = {64}> {
+        t = Tile(x, times)  [peak] a = Exp(t)  b = ReduceSum(a)  c = Mul(x, b)
+        [runner_up] d = Concat<axis = 0>(c, c)
+        y = ReduceSum(d) }""")
+    command("explain", save(model), "--plot", folder / "plan.svg")
+    drawn = (folder / "plan.svg").read_text()
+    assert all(
+        part in drawn for part in ("mes modèles/modèle $1.onnx", '8.0 KiB  "peak"', '256 B  "runner_up"')
+    )
+
+
+def test_a_refusal_names_the_operators_domain(command, save):
+    model = parse("g (float[N] x) => (float[] y) { y = com.microsoft.Gelu(x) }")
+    assert "com.microsoft.Gelu x1" in command("explain", save(model), "--option", "exclude=Gelu")
+
+
+@pytest.mark.parametrize("name", ["explain", "check", "profile"])
+def test_an_exclusion_that_matches_nothing_warns(mixed, capfd, name):
+    assert main([name, str(mixed), "--dim", "N=2", "--option", "exclude=Sine,Cos,s,Gemm"]) == 0
+    (warning,) = (line for line in capfd.readouterr().err.splitlines() if not line.endswith("..."))
+    assert warning.startswith('ort-mlx: warning: exclude names "Sine"')
+
+
+UNEVEN = "g (float[N] x) => (float[] y) <int64[2] to = {5, -1}> { a = Exp(x) y = Reshape(a, to) }"
+
+
+@pytest.mark.parametrize("name", ["check", "profile"])
+def test_generated_inputs_that_fail_are_listed_with_advice(command, save, name):
+    line = command(name, save(parse(UNEVEN)), status=2)
+    assert all(part in line for part in ("x float32[32], random normal", "--dim", "--inputs"))
+
+
+@pytest.mark.parametrize("graph", [UNEVEN, "g (float[] x) => (float[] y) { a = Exp(x) y = Neg(a) }"])
+def test_explain_shows_partitions_even_without_a_run(save, capfd, graph):
+    path = str(save(parse(graph)))
+    assert main(["explain", path]) == 2
+    out, err = capfd.readouterr()
+    assert "2 of 2 nodes, in 1 partition\n" in out and "--inputs" in err
+    assert main(["explain", path, "--json"]) == 2
+    report = json.loads(capfd.readouterr().out)
+    assert len(report["partitions"]) == 1 and report["memory"] is None and "--inputs" in report["error"]
+
+
+@pytest.mark.parametrize("name", ["explain", "bench"])
+def test_a_long_run_shows_its_inputs_and_ends_on_ctrl_c(save, name):
+    model = parse("""g (float[N] x) => (float[] y) <int64 turns = {1000000000000}> {
+        y = Loop<body = b (int64 i, bool go, float[] a) => (bool on, float[] s) {
+            on = Identity(go) s = Sin(a) }>(turns, "", x) }""")
+    # A shell's background jobs, such as a test run, ignore the signal.
+    code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += "from ort_mlx.cli import main; sys.exit(main())"
+    words = [sys.executable, "-c", code, name, save(model)]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            assert any("x float32[32], random normal" in line for line in child.stderr)
+            child.send_signal(signal.SIGINT)
+            # The pipe closes only when the workers have gone too.
+            assert "Traceback" not in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
+    assert child.returncode == 130
 
 
 def test_names_stay_text_in_the_terminal_and_the_plot(command, save, folder):
@@ -88,6 +157,7 @@ def test_bench_measures_each_provider(command, mixed):
     assert rows[0]["mlx_peak_bytes"] >= 64 * 64 * 4
     for row in (rows[0], rows[-1]):
         assert row["runs"] == 2 and min(row["load_seconds"], row["first_seconds"], row["warm_seconds"]) > 0
+        assert row["fastest_seconds"] <= row["warm_seconds"] <= row["p95_seconds"]
 
 
 def test_doctor_passes(command):
@@ -96,6 +166,17 @@ def test_doctor_passes(command):
     results = {test["name"]: test["result"] for test in report["tests"]}
     assert results.pop("wired limit") == "skipped" or BACKEND == "metal"
     assert list(results.values()) == ["passed"] * 4
+
+
+def test_doctor_times_caches_both_ways_where_metals_rules_hold(device, monkeypatch):
+    monkeypatch.setattr(cache_timing, "REPEATS", 1)
+    timings = cache_timing.measure({"device": device})
+    has_metals_rules = device == "cpu_as_gpu" or (device, BACKEND) == ("gpu", "metal")
+    assert [timing["rows_in_use"] for timing in timings] == ([128, 2048] if has_metals_rules else [])
+    for timing in timings:
+        share_in_use = timing["rows_in_use"] / timing["capacity"]
+        assert timing["copied_bytes"] == pytest.approx(timing["cache_bytes"] * share_in_use, rel=0.1)
+        assert min(timing["wrapped_seconds"], timing["copied_seconds"]) > 0
 
 
 def test_doctor_still_reports_when_mlx_cannot_start(command):
@@ -116,7 +197,7 @@ def test_a_self_test_passes_and_sees_a_wrong_result(name, monkeypatch):
         test({"device": "cpu_as_gpu"})
 
 
-@pytest.mark.parametrize("name", ["explain", "check", "bench"])
+@pytest.mark.parametrize("name", ["explain", "check", "bench", "profile"])
 def test_a_missing_or_broken_model_is_one_line(command, folder, mixed, name):
     assert "No such file" in command(name, folder / "absent.onnx", status=2)
     assert "Is a directory" in command(name, folder, status=2)
@@ -133,9 +214,10 @@ def test_bad_inputs_options_and_plots_are_one_line(command, folder, mixed):
     np.savez(file, z=rand(1))
     assert "the model's inputs are x" in command("check", mixed, "--inputs", file, status=2)
     np.savez(file, x=rand(1, 64, dtype=np.float64))
-    assert "double" in command("explain", mixed, "--inputs", file, status=2)
+    assert "input 'x' is float64" in command("explain", mixed, "--inputs", file, status=2)
     assert "cannot generate" in command("explain", mixed, "--dim", f"N={2**60}", status=2)
-    assert "unknown option" in command("explain", mixed, "--option", "colour=red", status=2)
+    line = command("explain", mixed, "--option", "colour=red", status=2)
+    assert line.startswith('ort-mlx: unknown option "colour"')
     for plot in ("absent/plan.png", "plan.doc"):
         assert "cannot write" in command("explain", mixed, "--plot", folder / plot, status=2)
 

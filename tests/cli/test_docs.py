@@ -64,11 +64,13 @@ def test_the_commands_in_the_manual_parse():
     lines = [
         line
         for page in PAGES
-        for line in re.findall(r"^ort-mlx (?:doctor|\w+ \S+\.onnx)[^#\n]*", page.read_text(), re.M)
+        for line in re.findall(r"^ort-mlx (?:doctor|run |\w+ \S+\.onnx)[^#\n]*", page.read_text(), re.M)
     ]
     assert {_parser().parse_args(line.split()[1:]).command for line in lines} == {
         "bench",
         "check",
         "doctor",
         "explain",
+        "profile",
+        "run",
     }

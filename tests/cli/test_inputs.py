@@ -90,3 +90,11 @@ def test_a_size_goes_by_the_start_of_its_name():
 def test_what_cannot_be_generated_is_asked_for(declared):
     with pytest.raises(CommandError, match=r"input 'a' .* --inputs"):
         generate(parse(f"g ({declared} a) => ({declared} y) {{ y = Identity(a) }}"))
+
+
+def test_sizes_that_are_all_named_with_a_question_mark_are_independent(folder):
+    model = parse('g (float["?", "?", "?", "?"] a) => (float[] y) { y = Conv(a, w) }', w=rand(2, 3, 1, 1))
+    assert shapes(generate(model, **{"a:3": 5})) == [(1, 3, 224, 5)]
+    assert shapes(generate(model, **{"?": 3})) == [(3, 3, 3, 3)]
+    np.savez(file := folder / "inputs.npz", a=rand(2, 3, 4, 5))
+    assert shapes(generate(model, file)) == [(2, 3, 4, 5)]

@@ -91,6 +91,8 @@ def test_sessions_that_take_turns_each_get_the_trace_that_they_get_alone(device,
     def names(path):
         return Counter(event["name"] for event in events(path))
 
+    # For a second after any short run, others evaluate more often.
+    time.sleep(1.1)
     # A run steps aside only once it has had its turn, so the loops grow until the runs overlap.
     for count in (2000 * 2**n for n in range(10)):
         runs = [traced_run("first", count), traced_run("second", count + 700)]
@@ -112,7 +114,11 @@ def test_names_stay_text(device, tmp_path):
     name = 'a "\\ \n\x1b</script> é'
     model.graph.node[0].name = name
     open_session(model, device=device, exclude="Exp", trace=str(tmp_path / "t"))
-    assert events(tmp_path / "t", "refusal")[0]["args"]["node"] == {"name": name, "op_type": "Exp"}
+    assert events(tmp_path / "t", "refusal")[0]["args"]["node"] == {
+        "name": name,
+        "op_type": "Exp",
+        "domain": "ai.onnx",
+    }
 
 
 def test_the_plan_has_each_root_with_its_views_and_sizes_past_a_read_back(device, tmp_path):

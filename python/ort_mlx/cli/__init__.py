@@ -5,11 +5,15 @@ import importlib
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import version
+from .._messages import model_label
+from . import process
 from .console import CommandError, one_line
+from .run import become
 
 EXTRA_MODULES = {"onnx", "matplotlib"}
 
@@ -44,9 +48,8 @@ def _fraction(text: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("--json", action="store_true", help="print the report as JSON")
-    common.add_argument(
+    with_options = argparse.ArgumentParser(add_help=False)
+    with_options.add_argument(
         "--option",
         type=_option,
         action="append",
@@ -54,8 +57,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="a provider option, such as device=cpu or exclude=Conv; may be repeated",
     )
+    common = argparse.ArgumentParser(add_help=False, parents=[with_options])
+    common.add_argument("--json", action="store_true", help="print the report as JSON")
     with_model = argparse.ArgumentParser(add_help=False, parents=[common])
-    with_model.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+    with_model.add_argument(
+        "model", type=Path, metavar="MODEL", help="an .onnx or .ort file, or an onnxruntime-genai folder"
+    )
     with_model.add_argument(
         "--inputs", type=Path, metavar="FILE.npz", help="arrays by input name; any others are generated"
     )
@@ -70,8 +77,9 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(
         prog="ort-mlx",
-        description="Shows what a model does on MLX, whether it is right, and how fast it is.",
-        epilog="Exit status: 0 on success, 1 for a difference or a failed self-test, 2 for an error.",
+        description="Runs programs on MLX, and shows whether a model is right and fast there, and why.",
+        epilog="Exit status: 0 on success, 1 for a difference or a failed self-test, 2 for an error. "
+        "`run` keeps its program's.",
     )
     parser.add_argument("--version", action="version", version=f"ort-mlx {version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -80,6 +88,12 @@ def _parser() -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         return commands.add_parser(name, parents=[parent], help=summary, description=description)
 
+    run = command("run", with_options, "run a Python program with MLX first in each of its sessions")
+    run.usage = "%(prog)s [-h] [--option NAME=VALUE] (SCRIPT | -m MODULE) [ARGS]"
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    run.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script, and its arguments"
+    )
     explain = command(
         "explain", with_model, "show partitions, refusals, rewrites, read-backs and the memory plan"
     )
@@ -93,25 +107,50 @@ def _parser() -> argparse.ArgumentParser:
         "--tolerance",
         type=_fraction,
         metavar="FRACTION",
-        help="the relative error allowed (default: 1e-3, or 3e-2 if the model has 16-bit floats)",
+        help="the relative error allowed (default: 1e-3, or 3e-2 with 16-bit floats)",
+    )
+    check.add_argument(
+        "--allow-sensitive",
+        action="store_true",
+        help="exit with 0 if the outputs differ only through nodes that magnify rounding",
     )
     bench = command("bench", with_model, "measure times and memory beside every other provider installed")
     bench.add_argument(
         "--runs", type=_count, metavar="N", help="warm runs to time (default: 3 to 100, as fit in 3 seconds)"
     )
+    profile = command("profile", with_model, "time each operator and node, beside the CPU provider")
+    profile.add_argument("--runs", type=_count, metavar="N", help="warm runs of each node (default: 5)")
+    profile.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the times to a .png, .svg or .pdf file"
+    )
     command("doctor", common, "print versions and budgets, and test the device, for a bug report")
     return parser
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    # Imported late, so that help is quick and works without the extra.
+    command = importlib.import_module(f".{arguments.command}", __name__)
+    if "model" in arguments:
+        from .files import onnx_file
+
+        arguments.label = model_label(arguments.model)
+        arguments.model = onnx_file(arguments.model, arguments.scratch)
+    report = command.run(arguments)
+    print(json.dumps(report, indent=2, allow_nan=False) if arguments.json else command.render(report))
+    sys.stdout.flush()
+    if "error" in report:
+        raise CommandError(report["error"])
+    return 0 if report.get("ok", True) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        # Imported late, so that help is quick and works without the extra.
-        command = importlib.import_module(f".{arguments.command}", __name__)
-        report = command.run(arguments)
-        print(json.dumps(report, indent=2, allow_nan=False) if arguments.json else command.render(report))
-        sys.stdout.flush()
-        return 0 if report.get("ok", True) else 1
+        if arguments.command == "run":
+            become(arguments)
+        with tempfile.TemporaryDirectory(prefix="ort-mlx-") as scratch:
+            arguments.scratch = Path(scratch)
+            return process.interruptibly(lambda: _report(arguments))
     except ModuleNotFoundError as error:
         if (package := str(error.name).partition(".")[0]) not in EXTRA_MODULES:
             raise
@@ -123,6 +162,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, OSError, MemoryError) as error:
         message = str(error) or "out of memory"
     except KeyboardInterrupt:
-        return 130
+        # A run cannot be stopped, and an orderly exit would wait for it.
+        process.kill_children()
+        os._exit(130)
     print(f"ort-mlx: {one_line(message)}", file=sys.stderr)
     return 2

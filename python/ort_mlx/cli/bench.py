@@ -5,12 +5,13 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from .. import memory_stats
 from . import inputs, process, sessions
-from .console import CommandError, Report, failing_as, input_lines, one_line, progress, size, table
-from .model import load
+from .console import CommandError, Report, input_lines, milliseconds, one_line, size, table
+from .model import excluded, load, warn_of_unmatched_exclusions
 from .sessions import CPU, MLX, Feed
 
 # It calls web services, and runs no ordinary node.
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> Report:
     for provider in [MLX, *others]:
         options = dict(arguments.option) if provider == MLX else OTHERS_OPTIONS.get(provider, {})
         try:
-            with progress(f"Measuring {provider}"):
+            with inputs.running(f"Measuring {provider}", described):
                 result = process.in_new_process(
                     _measure, arguments.model, provider, options, feed, arguments.runs
                 )
@@ -51,20 +52,22 @@ def _measure(model: Path, provider: str, options: dict[str, str], feed: Feed, ru
     )
     load_seconds = time.perf_counter() - start
 
+    call = sessions.prepared_run(session, feed)
+
     def timed() -> float:
         start = time.perf_counter()
-        session.run(None, feed)
+        call()
         return time.perf_counter() - start
 
-    start = time.perf_counter()
-    sessions.run(session, feed)
-    first = time.perf_counter() - start
+    first = timed()
     # The second run is not warm yet: it compiles what the first one saw.
-    sessions.run(session, feed)
-    with failing_as(f"a later run failed on {provider}"):
-        warm = [timed() for _ in range(runs or LEAST_RUNS)]
-        while not runs and sum(warm) < SECONDS and len(warm) < MOST_RUNS:
-            warm.append(timed())
+    call()
+    warm = [timed() for _ in range(runs or LEAST_RUNS)]
+    while not runs and sum(warm) < SECONDS and len(warm) < MOST_RUNS:
+        warm.append(timed())
+    resident_bytes = process.peak_resident_bytes() - idle
+    if provider == MLX and excluded(options):
+        warn_of_unmatched_exclusions(load(model), session, options)
     taken, left = sessions.placement(session, provider)
     return {
         "nodes": taken,
@@ -72,9 +75,10 @@ def _measure(model: Path, provider: str, options: dict[str, str], feed: Feed, ru
         "load_seconds": load_seconds,
         "first_seconds": first,
         "warm_seconds": statistics.median(warm),
+        "p95_seconds": float(np.percentile(warm, 95)),
         "fastest_seconds": min(warm),
         "runs": len(warm),
-        "resident_bytes": process.peak_resident_bytes() - idle,
+        "resident_bytes": resident_bytes,
         "mlx_peak_bytes": memory_stats()["peak_bytes"] if provider == MLX else None,
     }
 
@@ -82,13 +86,16 @@ def _measure(model: Path, provider: str, options: dict[str, str], feed: Feed, ru
 def render(report: Report) -> str:
     measured = [one for one in report["providers"] if "error" not in one]
     cpu = next((one["warm_seconds"] for one in measured if one["provider"] == CPU), None)
-    rows = [["Provider", "Nodes", "Load", "First", "Warm", "Fastest", "Runs", "Speed-up", "Memory"]]
+    rows = [["Provider", "Nodes", "Load", "First", "Warm", "p95", "Fastest", "Runs", "Speed-up", "Memory"]]
     for one in measured:
         rows.append(
             [
                 one["provider"].removesuffix("ExecutionProvider"),
                 f"{one['nodes']} of {one['nodes'] + one['nodes_elsewhere']}",
-                *(f"{1000 * one[f'{kind}_seconds']:.2f} ms" for kind in ("load", "first", "warm", "fastest")),
+                *(
+                    milliseconds(one[f"{kind}_seconds"])
+                    for kind in ("load", "first", "warm", "p95", "fastest")
+                ),
                 one["runs"],
                 f"{cpu / one['warm_seconds']:.2f}x" if cpu else "",
                 size(one["resident_bytes"]),
@@ -104,7 +111,7 @@ def render(report: Report) -> str:
                 if "error" in one
             ),
             "",
-            "Warm is the median, and the speed-up is over the CPU provider.",
+            "Warm is the median, p95 the 95th percentile, and the speed-up is over the CPU provider.",
             "Memory is the growth in the process's resident peak, which may miss a GPU's buffers.",
             f"MLX's own peak was {size(measured[0]['mlx_peak_bytes'])}.",
         ]

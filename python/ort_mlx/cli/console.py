@@ -6,6 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._messages import cause
+from .._messages import counted as counted
+from .._messages import one_line as one_line
+
 # What a command found. It is printed as JSON, or by the command's `render`.
 Report = dict[str, Any]
 
@@ -14,15 +18,19 @@ class CommandError(Exception):
     """A failure that the user can act on, shown as one line."""
 
 
+class RunError(CommandError):
+    """A model that loaded failed on its inputs."""
+
+
 @contextlib.contextmanager
-def failing_as(what: str) -> Iterator[None]:
+def failing_as(what: str, kind: type[CommandError] = CommandError) -> Iterator[None]:
     """For calls into ONNX Runtime, protobuf and NumPy, whose errors share no narrower class."""
     try:
         yield
     except CommandError:
         raise
     except Exception as error:
-        raise CommandError(f"{what}: {getattr(error, 'strerror', None) or error}") from error
+        raise kind(f"{what}: {getattr(error, 'strerror', None) or cause(error)}") from error
 
 
 @contextlib.contextmanager
@@ -36,11 +44,6 @@ def progress(activity: str) -> Iterator[None]:
         timer.cancel()
 
 
-def one_line(text: str) -> str:
-    """Keeps line breaks and terminal codes in a model's names from acting."""
-    return "".join(char if char.isprintable() else " " for char in text).strip()
-
-
 def size(count: float) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= scale:
@@ -48,12 +51,18 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.2f} ms"
+
+
+def operator_name(node: Report) -> str:
+    """With its domain, unless it is one of the standard's."""
+    domain = node.get("domain", "ai.onnx")
+    return str(node["op_type"] if domain == "ai.onnx" else f"{domain}.{node['op_type']}")
 
 
 def node_label(node: Report) -> str:
-    return one_line(f'"{node["name"]}" ({node["op_type"]})')
+    return one_line(f'"{node["name"]}" ({operator_name(node)})')
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
@@ -63,13 +72,16 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     return [f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in cells]
 
 
-def input_lines(inputs: Sequence[Report]) -> list[str]:
-    """Inputs that are alike, such as a decoder's caches, share a line."""
+def input_rows(inputs: Sequence[Report]) -> list[tuple[str, str, str]]:
+    """Names, type and source. Inputs that are alike, such as a decoder's caches, share a row."""
     alike: dict[tuple[str, str], list[str]] = {}
     for one in inputs:
         alike.setdefault((f"{one['dtype']}{one['shape']}", one["source"]), []).append(one["name"])
-    rows = [
+    return [
         (names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), *about)
         for about, names in alike.items()
     ]
-    return ["Inputs", *table(rows), ""] if rows else []
+
+
+def input_lines(inputs: Sequence[Report]) -> list[str]:
+    return ["Inputs", *table(input_rows(inputs)), ""] if inputs else []

@@ -10,8 +10,8 @@ from importlib import metadata
 
 import onnxruntime
 
-from . import process, selftest
-from .console import CommandError, Report, one_line, progress, table
+from . import cache_timing, process, selftest
+from .console import CommandError, Report, milliseconds, one_line, progress, size, table
 
 VARIABLES = ("ONNXRUNTIME_EP_MLX_", "MLX_", "MTL_")
 # The chip, and what macOS lets the GPU wire (0 is its default).
@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> Report:
         "options": options,
         "device": {},
         "budgets": {},
+        "cache_timings": [],
     }
     try:
         with progress("Starting MLX"):
@@ -37,6 +38,12 @@ def run(arguments: argparse.Namespace) -> Report:
         tests = [_test(name, test, options) for name, test in selftest.TESTS.items()]
     except CommandError as error:
         tests = [{"name": "start", "result": "failed", "detail": str(error)}]
+    else:
+        try:
+            with progress("Timing key-value caches"):
+                report["cache_timings"] = process.in_new_process(cache_timing.measure, options)
+        except Exception as error:
+            tests.append({"name": "cache timing", "result": "failed", "detail": one_line(str(error))})
     return {"ok": all(test["result"] != "failed" for test in tests), **report, "tests": tests}
 
 
@@ -68,6 +75,11 @@ def _test(name: str, test: Callable[[dict[str, str]], str], options: dict[str, s
     return {"name": name, "result": result, "detail": one_line(detail)}
 
 
+def _timing_row(timing: Report) -> tuple[str, str, str]:
+    rows = f"{timing['rows_in_use']} of {timing['capacity']}"
+    return rows, milliseconds(timing["wrapped_seconds"]), milliseconds(timing["copied_seconds"])
+
+
 def render(report: Report) -> str:
     lines = []
     for section in ("versions", "system", "environment", "options", "device", "budgets"):
@@ -77,6 +89,9 @@ def render(report: Report) -> str:
         "Self-test",
         *table([(test["name"], test["result"], test["detail"]) for test in report["tests"]]),
     ]
+    if timings := report["cache_timings"]:
+        lines.append(f"One attention step, with {size(timings[0]['cache_bytes'])} of key-value caches")
+        lines += table([("Rows in use", "Wrapped", "Rows copied"), *map(_timing_row, timings)])
     verdict = (
         "No test failed." if report["ok"] else "A test FAILED. Please paste all of this into a bug report."
     )

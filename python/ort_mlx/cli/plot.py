@@ -17,6 +17,8 @@ from .console import CommandError, Report, counted, failing_as, node_label, one_
 BUFFER, VIEW, PEAK, INK = "#4c86b8", "#f2a900", "#c8362b", "#444444"
 # Smaller buffers, as a share of the peak, would only be noise.
 LEAST_SHARE = 1 / 1024
+MOST_NAMED = 6
+LONGEST_NAME = 56
 
 
 def draw(plans: list[Report], title: str, path: Path) -> None:
@@ -41,8 +43,10 @@ def draw(plans: list[Report], title: str, path: Path) -> None:
     middle = (edges[peak_step] + edges[peak_step + 1]) / 2
     scratch = peak - sum(one["bytes"] for one in buffers if one["first"] <= peak_step <= one["last"])
 
-    figure = Figure(figsize=(13, 7.5), layout="constrained")
-    total, lives = figure.subplots(2, sharex=True, height_ratios=(1, 2))
+    figure = Figure(figsize=(13, 9), layout="constrained")
+    total, lives, names = figure.subplots(3, height_ratios=(2, 4, 1))
+    total.sharex(lives)
+    total.tick_params(labelbottom=False)
     heading = f"{one_line(title)}: activations peak at {size(peak)}"
     figure.suptitle(heading, x=0.01, ha="left", fontsize=15, weight="bold", parse_math=False)
     place = f"in step {peak_step}, {node_label(peak_node)}"
@@ -50,7 +54,9 @@ def draw(plans: list[Report], title: str, path: Path) -> None:
     total.set_title(place, loc="left", color=PEAK, parse_math=False)
     _draw_total(total, step_bytes, edges)
     total.plot(middle, peak, "o", color=PEAK)
+    largest = _largest(buffers, peak, peak_step)
     _draw_lifetimes(lives, buffers, peak, peak_step, edges)
+    _name_buffers(names, largest, peak_step)
     for axes in (total, lives):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#e6e6e6")
@@ -69,9 +75,18 @@ def draw(plans: list[Report], title: str, path: Path) -> None:
         Line2D([], [], color=VIEW, linewidth=2.5, label="A view of it is in use"),
     ]
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     with failing_as(f"cannot write {path}"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+
+
+def shortened(name: str) -> str:
+    """Exporters' names are paths, whose ends say the most."""
+    return name if len(name) <= LONGEST_NAME else f"...{name[3 - LONGEST_NAME :]}"
 
 
 def _shifted(life: Report, steps: int) -> Report:
@@ -87,6 +102,38 @@ def _edges(steps: int, buffers: list[Report]) -> list[float]:
     least = max(sum(widths), 1) / steps / 6
     edges = list(itertools.accumulate((width + least for width in widths), initial=0.0))
     return [edge / edges[-1] for edge in edges]
+
+
+def _largest(buffers: list[Report], peak: int, peak_step: int) -> list[Report]:
+    """Numbers those live at the peak first, since they decide it, and then others of the largest."""
+    shown = [buffer for buffer in buffers if buffer["bytes"] >= peak * LEAST_SHARE]
+    shown.sort(key=lambda one: (-one["bytes"], not one["first"] <= peak_step <= one["last"]))
+    at_peak = [one for one in shown if one["first"] <= peak_step <= one["last"]][: MOST_NAMED // 2]
+    others = [one for one in shown if all(one is not named for named in at_peak)]
+    largest = [*at_peak, *others][:MOST_NAMED]
+    for number, buffer in enumerate(largest, 1):
+        buffer["number"] = number
+    return largest
+
+
+def _name_buffers(axes: Axes, largest: list[Report], peak_step: int) -> None:
+    axes.set_axis_off()
+    axes.set_title("The largest buffers, and the nodes that make them", loc="left", color=INK)
+    for index, buffer in enumerate(largest):
+        node = node_label(buffer["node"] | {"name": shortened(buffer["node"]["name"])})
+        colour = PEAK if buffer["first"] <= peak_step <= buffer["last"] else BUFFER
+        column, row = divmod(index, MOST_NAMED // 2)
+        text = f"{buffer['number']}  {size(buffer['bytes'])}  {node}"
+        axes.text(
+            column / 2,
+            0.85 - row / 3,
+            text,
+            color=colour,
+            fontsize=8.5,
+            va="top",
+            parse_math=False,
+            in_layout=False,
+        )
 
 
 def _draw_total(axes: Axes, step_bytes: list[int], edges: list[float]) -> None:
@@ -120,6 +167,19 @@ def _draw_lifetimes(axes: Axes, buffers: list[Report], peak: int, peak_step: int
         for colour in (BUFFER, PEAK):
             bars = [(row, one) for row, one, own in zip(rows, members, colours, strict=True) if own == colour]
             _bars(axes, bars, 0.8 * pitch, edges, colour)
+        for row, one, colour in zip(rows, members, colours, strict=True):
+            if "number" in one:
+                middle = (edges[one["first"]] + edges[one["last"] + 1]) / 2
+                badge = {"boxstyle": "circle,pad=0.15", "facecolor": "white", "edgecolor": colour}
+                axes.text(
+                    middle,
+                    row + 0.4 * pitch,
+                    str(one["number"]),
+                    ha="center",
+                    va="center",
+                    size=8,
+                    bbox=badge,
+                )
         views = [(row, view) for row, one in zip(rows, members, strict=True) for view in one["views"]]
         _bars(axes, views, 0.3 * pitch, edges, VIEW)
         low, high = (size(pick(one["bytes"] for one in members)) for pick in (min, max))

@@ -1,12 +1,14 @@
-"""Measuring a process's memory, and working in a process apart."""
+"""Measuring a process's memory, and working in a process or a thread apart."""
 
 import multiprocessing
 import re
 import resource
+import signal
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,10 +24,53 @@ def peak_resident_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def _serve(parent: Connection, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    # On Ctrl-C the parent ends this process, without a second traceback.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        parent.send((work(*arguments), None))
+    except Exception as error:
+        parent.send((None, error))
+
+
 def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
     """Keeps memory, budgets and crashes apart from this process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_serve, args=(sender, work, arguments))
+    with receiver:
+        with sender:
+            child.start()
         try:
-            return pool.submit(work, *arguments).result()
-        except BrokenProcessPool as error:
-            raise CommandError("the process crashed or was killed") from error
+            result: Result
+            result, error = receiver.recv()
+        except EOFError:
+            raise CommandError("the process crashed or was killed") from None
+        finally:
+            child.join()
+    if error:
+        raise error
+    return result
+
+
+def interruptibly(work: Callable[[], Result]) -> Result:
+    """Python hears Ctrl-C only between calls into ONNX Runtime, so another thread makes those."""
+    outcome: Future[Result] = Future()
+
+    def serve() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    # The signal may reach any thread, and then wakes no wait in this one.
+    while thread.is_alive():
+        thread.join(0.1)
+    return outcome.result()
+
+
+def kill_children() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()

@@ -1,7 +1,7 @@
 """Stretches of a model's nodes, each as a model of its own."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from .model import reads
 from .sessions import Edited, Feed
 
 
-def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The file's order, except where that has a reader before its producer."""
     maker = {name: index for index, node in enumerate(nodes) for name in node.output}
     sorter = TopologicalSorter(
@@ -28,7 +28,7 @@ def _in_order(nodes: list[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield nodes[index]
 
 
-def _value_info(name: str, value: Any) -> onnx.ValueInfoProto:
+def value_info(name: str, value: Any) -> onnx.ValueInfoProto:
     if isinstance(value, list):
         return helper.make_tensor_sequence_value_info(
             name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None
@@ -39,10 +39,10 @@ def _value_info(name: str, value: Any) -> onnx.ValueInfoProto:
 class Segments:
     """Work on constants alone is no position of its own: it goes with each segment that needs it."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, feed: Feed, random: set[str]) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path, feed: Feed, random: Set[str]) -> None:
         self.model = model
         self.folder = folder
-        self.ordered = [(node, reads(node)) for node in _in_order(list(model.graph.node))]
+        self.ordered = [(node, reads(node)) for node in in_order(list(model.graph.node))]
         needed = {
             node.output[0] for node in self._needed({value.name for value in model.graph.output}, feed)[0]
         }
@@ -81,9 +81,7 @@ class Segments:
         )
         part.graph.name = whole.name
         part.graph.node.extend(nodes)
-        part.graph.input.extend(
-            declared.get(name) or _value_info(name, value) for name, value in feed.items()
-        )
+        part.graph.input.extend(declared.get(name) or value_info(name, value) for name, value in feed.items())
         part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         constants = names - feed.keys()
         part.graph.initializer.extend(one for one in whole.initializer if one.name in constants)

@@ -54,13 +54,13 @@ class NotApplicable(Exception):
     """The test does not apply to this device."""
 
 
-def _model(graph: str) -> onnx.ModelProto:
+def parse(graph: str) -> onnx.ModelProto:
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> g {graph}')
 
 
 def _sessions(graph: str, options: Mapping[str, str]) -> tuple[ort.InferenceSession, ort.InferenceSession]:
     """One that is wholly on MLX, and one on the CPU provider."""
-    model = Edited(_model(graph).SerializeToString())
+    model = Edited(parse(graph).SerializeToString())
     session = sessions.open_mlx(model, options)
     left = sessions.placement(session)[1]
     _require(not left, f"MLX refused {', '.join(left)}")
@@ -84,7 +84,7 @@ def _feed(graph: str, seed: int = 0) -> Feed:
     """For inputs of fixed shapes. Integers are below 20."""
     random = np.random.default_rng(seed)
     feed = {}
-    for value in _model(graph).graph.input:
+    for value in parse(graph).graph.input:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
         feed[value.name] = (
@@ -93,7 +93,7 @@ def _feed(graph: str, seed: int = 0) -> Feed:
     return feed
 
 
-def _placed(array: Any, offset: int) -> Any:
+def placed(array: Any, offset: int) -> Any:
     """A copy that starts `offset` bytes into one of Metal's pages."""
     memory = np.zeros(array.nbytes + PAGE + offset, np.uint8)
     copy = (
@@ -101,6 +101,18 @@ def _placed(array: Any, offset: int) -> Any:
     )
     copy[...] = array
     return copy
+
+
+def bind_caches(session: ort.InferenceSession, feed: Feed, caches: Feed) -> ort.IOBinding:
+    """Binds each cache's buffer as an input, and as the output of its name with "new_" in front."""
+    binding = session.io_binding()
+    binding.bind_output("y")
+    for name, value in feed.items():
+        binding.bind_cpu_input(name, value)
+    for name, cache in caches.items():
+        binding.bind_input(name, "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
+        binding.bind_output(f"new_{name}", "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
+    return binding
 
 
 def _backend() -> str:
@@ -125,7 +137,7 @@ def borrowed_inputs(options: dict[str, str]) -> str:
     offsets = (0, 64, PAGE - 16, 4)
     borrowed = 0
     for offset in offsets:
-        x = _placed(feed["x"], offset)
+        x = placed(feed["x"], offset)
         before = counters()["copied_bytes"]
         _require_close(sessions.run(session, {"x": x}), sessions.run(reference, feed))
         _require(np.array_equal(x, feed["x"]), f"an input {offset} bytes into a page was changed")
@@ -141,7 +153,7 @@ def cache_updates(options: dict[str, str]) -> str:
                 q, k, v, keys, values, last, total) }"""
     (session, reference) = _sessions(graph, options)
     random = np.random.default_rng(0)
-    shared = {name: _placed(np.zeros((1, 2, 1024, 64), np.float32), 64) for name in ("keys", "values")}
+    shared = {name: placed(np.zeros((1, 2, 1024, 64), np.float32), 64) for name in ("keys", "values")}
     pasts = {name: cache[:, :, :0].copy() for name, cache in shared.items()}
     total = 0
     most_copied = 0
@@ -152,13 +164,7 @@ def cache_updates(options: dict[str, str]) -> str:
             name: random.standard_normal((1, length, width), np.float32) for name, width in widths.items()
         }
         feed |= {"last": np.array([total - 1], np.int32), "total": np.array(total, np.int32)}
-        binding = session.io_binding()
-        binding.bind_output("y")
-        for name, value in feed.items():
-            binding.bind_cpu_input(name, value)
-        for name, cache in shared.items():
-            binding.bind_input(name, "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
-            binding.bind_output(f"new_{name}", "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
+        binding = bind_caches(session, feed, shared)
         before = counters()["copied_bytes"]
         session.run_with_iobinding(binding)
         most_copied = max(most_copied, counters()["copied_bytes"] - before)

@@ -1,6 +1,6 @@
 """Opening and running sessions, with errors as one line."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,10 @@ from typing import Any
 import onnxruntime as ort
 
 from .. import append_to_session_options, get_ep_name
-from .console import failing_as
+from .._messages import cause
+from .._options import first_error
+from . import bfloat16
+from .console import CommandError, RunError, failing_as
 
 CPU = "CPUExecutionProvider"
 MLX = get_ep_name()
@@ -44,12 +47,16 @@ def _open(model: Path | Edited, options: ort.SessionOptions, name: str, **more: 
 
 def open_mlx(model: Path | Edited, provider_options: Mapping[str, str]) -> ort.InferenceSession:
     options = _options()
+    if error := first_error(provider_options):
+        raise CommandError(error)
     with failing_as("cannot load the provider"):
         append_to_session_options(options, provider_options)
     return _open(model, options, MLX)
 
 
-def open_other(model: Path, provider: str, provider_options: Mapping[str, str]) -> ort.InferenceSession:
+def open_other(
+    model: Path | Edited, provider: str, provider_options: Mapping[str, str]
+) -> ort.InferenceSession:
     return _open(model, _options(), provider, providers=[(provider, dict(provider_options))])
 
 
@@ -60,13 +67,40 @@ def open_reference(model: Path | Edited) -> ort.InferenceSession:
     return _open(model, options, CPU, providers=[CPU])
 
 
-def run(session: ort.InferenceSession, feed: Feed) -> Feed:
-    """The outputs by name."""
+def save_as_onnx(model: Path, target: Path) -> None:
+    options = _options()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(target)
+    ort.InferenceSession(model, options, providers=[CPU], enable_fallback=False)
+
+
+def prepared_run(session: ort.InferenceSession, feed: Feed) -> Callable[[], Any]:
+    """A call that runs the session, with all conversions done beforehand, for timing."""
     quiet = ort.RunOptions()
     quiet.log_severity_level = 4
-    with failing_as(f"the run failed on {session.get_providers()[0]}"):
-        results = session.run(None, feed, quiet)
-    return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
+    failure = f"the run failed on {session.get_providers()[0]}"
+    method = session.run
+    if any(value.type == bfloat16.ORT_TYPE for value in (*session.get_inputs(), *session.get_outputs())):
+        method = session.run_with_ort_values
+        with failing_as(failure, RunError):
+            feed = {name: bfloat16.to_ort(array) for name, array in feed.items()}
+
+    def call() -> Any:
+        try:
+            return method(None, feed, quiet)
+        except Exception as error:
+            raise RunError(f"{failure}: {cause(error)}") from error
+
+    return call
+
+
+def run(session: ort.InferenceSession, feed: Feed) -> Feed:
+    """The outputs by name."""
+    results = prepared_run(session, feed)()
+    return {
+        output.name: bfloat16.from_ort(result) if isinstance(result, ort.OrtValue) else result
+        for output, result in zip(session.get_outputs(), results, strict=True)
+    }
 
 
 def placement(session: ort.InferenceSession, provider: str = MLX) -> tuple[int, list[str]]:

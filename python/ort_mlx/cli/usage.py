@@ -33,12 +33,16 @@ class Cache(NamedTuple):
     head_size: int | None
 
 
+# Some exporters give all unknown sizes one of these names, which does not mean that they are equal.
+PLACEHOLDERS = {"?", "-1", "None"}
+
+
 def declared_dims(value: onnx.ValueInfoProto) -> Dims:
     """A size without a name is called `VALUE:AXIS`."""
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param or f"{value.name}:{axis}"
+        else (dim.dim_param if dim.dim_param not in {"", *PLACEHOLDERS} else f"{value.name}:{axis}")
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
     ]
 
