@@ -7,19 +7,21 @@ OLDEST_ORT := 1.27.0
 # Packages for this machine go in dist, and those of a chosen variant in a folder of its name.
 DIST := dist/$(ORT_MLX_VARIANT)
 EXAMPLE := --manifest-path examples/rust/Cargo.toml
+# Optimizing the crate a second time would take minutes, and its unit tests take seconds without.
+UNIT_TESTS := cargo test --locked --profile $(PROFILE) --lib --config profile.release.package.ort-mlx.opt-level=0
 # The checks of other systems' packages still run on this system's own build.
 NATIVE := ORT_MLX_VARIANT= ORT_MLX_PREFIX=
 export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo bench test test-gpu test-models test-oldest test-package test-host soak build wheel lint check-abi clean
+.PHONY: demo bench bench-operators test test-gpu test-models test-oldest test-package test-host soak build wheel lint check-abi clean
 .PHONY: archive test-examples test-macos-wheels test-cuda-wheel lint-workflow
 
 demo: build
 	$(PY) examples/embed.py
 
 test: build $(VENV)/dev.stamp
-	cargo test --locked --profile $(PROFILE) --lib
+	$(UNIT_TESTS)
 	$(PY) -m pytest -q -n logical --dist worksteal
 
 # The suite with device=gpu alone. It fails if MLX has no GPU.
@@ -46,6 +48,9 @@ test-package: build wheel
 # Takes flags in ARGS; see docs/performance.md.
 bench: build $(VENV)/dev.stamp
 	$(PY) bench/run.py $(ARGS)
+
+bench-operators: build $(VENV)/dev.stamp
+	$(PY) bench/operators.py $(ARGS)
 
 build: $(VENV)/demo.stamp
 	$(PY) tools/build_library.py $(PROFILE)
@@ -87,7 +92,7 @@ target/actionlint:
 # Needs micromamba, unless ORT_INCLUDE_DIR names a folder with ONNX Runtime 1.24's headers.
 ORT_INCLUDE_DIR ?= target/ort-headers/include/onnxruntime/core/session
 check-abi: $(ORT_INCLUDE_DIR)
-	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) cargo test --locked --profile $(PROFILE) --lib -- --ignored abi_check
+	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(UNIT_TESTS) -- --ignored abi_check
 
 test-host: build $(VENV)/dev.stamp $(ORT_INCLUDE_DIR)
 	ORT_INCLUDE_DIR=$(ORT_INCLUDE_DIR) $(PY) -m pytest -q -m host

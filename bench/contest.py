@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+import openvino_peer
 import ort_mlx
 from ort_mlx.cli.model import clear_accuracy_levels
 from ort_mlx.cli.process import peak_resident_bytes
@@ -24,6 +25,7 @@ from workloads import GENERATED, REAL, Run, Workload
 
 # Of the largest magnitude in the answer.
 TOLERANCE = 2e-3
+LEAST_INT8_COSINE = 0.99
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,11 @@ class Settings:
     offline: bool
     quick: bool
 
+    def workloads(self) -> dict[str, Workload]:
+        return GENERATED if self.offline else REAL
+
     def workload(self, name: str) -> Workload:
-        return (GENERATED if self.offline else REAL)[name]
+        return self.workloads()[name]
 
 
 # Ours, then the CPU provider's.
@@ -51,6 +56,7 @@ class Result:
     growth: Pair
     new_shape: float | None = None
     tenfold: Pair | None = None
+    beside_openvino: Pair | None = None
 
 
 def open_session(model: Path, device: str | None, threads: int) -> Any:
@@ -73,8 +79,16 @@ def exact_session(model: Path) -> Any:
     return harness.cpu_session(proto)
 
 
-def check(title: str, got: Any, want: Any) -> None:
-    if got.shape != want.shape or not np.abs(got - want).max() <= TOLERANCE * np.abs(want).max():
+def agrees(got: Any, want: Any, is_int8: bool) -> bool:
+    if got.shape != want.shape:
+        return False
+    if is_int8:
+        return bool(np.vdot(got, want) >= LEAST_INT8_COSINE * np.linalg.norm(got) * np.linalg.norm(want))
+    return bool(np.abs(got - want).max() <= TOLERANCE * np.abs(want).max())
+
+
+def check(title: str, got: Any, want: Any, is_int8: bool = False) -> None:
+    if not agrees(got, want, is_int8):
         sys.exit(f"{title}: the answers differ")
 
 
@@ -102,6 +116,16 @@ class Side:
         start = time.perf_counter()
         self.session = open_session(model, device, settings.threads)
         return time.perf_counter() - start
+
+    def load_in_openvino(self, settings: Settings, name: str, model: Path) -> bool:
+        """Whether it can run the model."""
+        self.driver = settings.workload(name).driver
+        try:
+            self.session = openvino_peer.Session(model, settings.threads)
+            self.first()
+        except RuntimeError:
+            return False
+        return True
 
     def first(self, scale: int = 1, less: int = 0) -> float:
         self.run = self.driver(self.session, scale, less)
@@ -148,16 +172,20 @@ def measure(settings: Settings, name: str) -> Result:
         ours = workers[0]
         timers = [partial(ask, worker, "again") for worker in workers]
 
-        check(workload.title, ask(ours, "answer"), workload.driver(exact, 1, 0)())
+        check(workload.title, ask(ours, "answer"), workload.driver(exact, 1, 0)(), workload.is_int8)
         warm = in_turns(timers, 2 if settings.quick else 5, 5)
         peak, growth = zip(*(ask(one, "memory") for one in workers), strict=True)
         result = Result(workload.title, load, first, warm, peak, growth)
+        if openvino_peer.is_installed() and not workload.binds_caches:
+            with ProcessPoolExecutor(1, spawn) as peer:
+                if ask(peer, "load_in_openvino", settings, name, model):
+                    result.beside_openvino = in_turns([timers[0], partial(ask, peer, "again")], 2, 5)
         if workload.has_other_shapes:
             costs = [ask(ours, "first", 1, less) / ask(ours, "again") for less in range(1, 6)]
             result.new_shape = statistics.median(costs)
         if not settings.quick:
             for worker in workers:
                 ask(worker, "first", 10)
-            check(workload.title, ask(ours, "answer"), workload.driver(exact, 10, 0)())
+            check(workload.title, ask(ours, "answer"), workload.driver(exact, 10, 0)(), workload.is_int8)
             result.tenfold = in_turns(timers, 2, 1)
     return result

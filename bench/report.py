@@ -14,7 +14,7 @@ from contest import Pair, Result, Settings
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 PLOT = PAGE.with_suffix(".svg")
 COLUMNS = ["Model", "Warm run", "Ten times the size", "Load", "First run", "Load and first run", "New shape"]
-COLUMNS += ["Peak RSS", "Its growth"]
+COLUMNS += ["Peak RSS", "Its growth", "Over OpenVINO"]
 HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
 
 
@@ -35,6 +35,7 @@ def row(result: Result) -> str:
     ]
     cells.append(f"{result.new_shape:.2f}" if result.new_shape else "-")
     cells += [f"{ratio(pair)} ({pair[0] / 2**20:.0f} MiB)" for pair in (result.peak, result.growth)]
+    cells.append(ratio(result.beside_openvino))
     return f"| {' | '.join(cells)} |"
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import encoder
 import generated
 import report
+import sharing
 from contest import Settings, measure
 from support import harness, zoo
 from workloads import REAL
@@ -53,6 +54,8 @@ def main() -> None:
         parser.error("--write needs the whole benchmark")
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)
     settings = Settings(args.device, args.threads, args.offline, args.quick)
+    if missing := set(args.only or []) - settings.workloads().keys():
+        parser.error(f"--offline has no {', '.join(sorted(missing))}")
     lines = []
     results = []
 
@@ -61,13 +64,13 @@ def main() -> None:
         lines.append(line)
 
     say(f"{report.setting(settings)}\n\n{report.HEADER}")
-    for name in args.only or (QUICK if args.quick else REAL):
+    for name in args.only or (QUICK if args.quick else settings.workloads()):
         results.append(measure(settings, name))
         say(report.row(results[-1]))
     if not is_whole:
         return
     say("")
-    for line in beside_hand_written(settings):
+    for line in (*sharing.measure(settings), *beside_hand_written(settings)):
         say(line)
     if args.write:
         report.write("\n".join(lines), results)

@@ -23,6 +23,10 @@ class Workload:
     model: Callable[[], Path]
     driver: Driver
     has_other_shapes: bool = True
+    # Rounding to 8 bits amplifies float noise, so such a model's answer is judged by its direction.
+    is_int8: bool = False
+    # Only ONNX Runtime's sessions can.
+    binds_caches: bool = False
 
 
 def fed(feed: Callable[[int, int], dict[str, Any]]) -> Driver:
@@ -40,6 +44,16 @@ def sentences(length: int) -> Driver:
 def phonemes(scale: int, less: int) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(14, 60, (1, 60 * scale - less))
     return {"input": ids, "input_lengths": harness.i64([ids.size]), "scales": harness.f32([0, 1, 0])}
+
+
+def letters(scale: int, less: int) -> dict[str, Any]:
+    ids = np.random.default_rng(0).integers(1, 30, (1, 45 * scale - less))
+    return {"char_inputs": ids, "diac_inputs": ids * 0, "input_lengths": harness.i64([ids.size])}
+
+
+def sound_frame(scale: int, _: int) -> dict[str, Any]:
+    state = harness.rand(2, scale, 128) / 8
+    return {"input": harness.rand(scale, 576) / 8, "state": state, "sr": harness.i64(16000)}
 
 
 def prefill(session: Any, scale: int, less: int) -> Run:
@@ -72,16 +86,25 @@ def smollm2() -> Path:
 
 
 images = fed(lambda scale, less: {"image": harness.rand(scale, 3, 224, 224 - less)})
+fixed_images = fed(lambda scale, _: {"image": harness.rand(scale, 3, 224, 224)})
+pages = fed(lambda scale, less: {"x": harness.rand(scale, 3, 480, 640 - 32 * less)})
 spectra = fed(lambda scale, _: {"input_features": harness.rand(scale, 80, 3000)})
 frames = fed(lambda scale, less: {"frames": harness.rand(1, 256, 200 * scale - less)})
 
 REAL = {
     "minilm": Workload("MiniLM, 128 tokens", zoo.minilm, sentences(128)),
+    "minilm-16": Workload("MiniLM, 16 tokens", zoo.minilm, sentences(16)),
     "whisper": Workload("Whisper tiny encoder", lambda: zoo.whisper() / "encoder_model.onnx", spectra, False),
     "resnet": Workload("ResNet-18", zoo.resnet18, images),
     "piper": Workload("Piper, 60 phonemes", zoo.piper, fed(phonemes)),
-    "prefill": Workload("SmolLM2 int4, 128-token prefill", smollm2, prefill),
-    "decode": Workload("SmolLM2 int4, decode", smollm2, decode),
+    "prefill": Workload("SmolLM2 int4, 128-token prefill", smollm2, prefill, is_int8=True, binds_caches=True),
+    "decode": Workload("SmolLM2 int4, decode", smollm2, decode, is_int8=True, binds_caches=True),
+    "mobilenet": Workload("MobileNetV2", zoo.mobilenet_v2, fixed_images, False),
+    "detector": Workload("PP-OCR detector, 480 by 640", zoo.text_detector, pages),
+    "minilm-int8": Workload("MiniLM int8, 128 tokens", zoo.minilm_int8, sentences(128), is_int8=True),
+    "resnet-qdq": Workload("ResNet-18 QDQ", lambda: zoo.resnet18_int8("QDQ"), images, is_int8=True),
+    "diacritizer": Workload("Piper's diacritizer, 45 letters", zoo.diacritizer, fed(letters)),
+    "vad": Workload("Silero VAD, one frame", zoo.silero_vad, fed(sound_frame), False),
 }
 
 GENERATED = {
@@ -89,6 +112,6 @@ GENERATED = {
     "whisper": Workload("Encoder, 1500 tokens", lambda: generated.encoder(4, 384, 6), sentences(1500)),
     "resnet": Workload("ResNet-18", generated.resnet18, images),
     "piper": Workload("Vocoder, 200 frames", generated.vocoder, frames),
-    "prefill": Workload("4-bit decoder, 128-token prefill", generated.decoder, prefill),
-    "decode": Workload("4-bit decoder, decode", generated.decoder, decode),
+    "prefill": Workload("4-bit decoder, 128-token prefill", generated.decoder, prefill, binds_caches=True),
+    "decode": Workload("4-bit decoder, decode", generated.decoder, decode, binds_caches=True),
 }
