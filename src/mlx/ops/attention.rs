@@ -7,7 +7,7 @@ use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Tensor};
 use crate::mlx::array::raw::{ABSENT, narrow};
 use crate::mlx::array::size;
-use crate::mlx::backend::attention::{self, Masking};
+use crate::mlx::backend::attention;
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
 use crate::mlx::runtime::counters;
@@ -118,11 +118,10 @@ impl Array {
         let [_, _, length, _] = keys.dims()?;
         let usable = [self, keys, values].iter().all(|part| part.size() > 0 && part.dtype() != DType::F64);
         ensure!(usable && values.dims::<4>()?[2] == length, "cannot attend {self} to {keys} and {values}");
-        let masking =
-            Masking { is_causal: matches!(mask, Mask::Causal), has_array: matches!(mask, Mask::Array(_)) };
+        let is_causal = matches!(mask, Mask::Causal);
         let holds_scores = !cpu::attends()
             && (quirks::SPELLED_OUT_CALLS.is_present()
-                || !attention::has_fused_kernel([self, keys, values], masking)?);
+                || !attention::has_fused_kernel([self, keys, values], mask)?);
         let scores = shape::element_count(&[batch, heads, length])?;
         let cost = Cost {
             scratch_bytes: if holds_scores { 8 * scores as u64 } else { 0 },
@@ -130,7 +129,7 @@ impl Array {
                 .saturating_mul(2 * (size + values.dim(3)?) as u64 + SOFTMAX_OPERATIONS),
             fewest: FEWEST_ROWS,
         };
-        if masking.is_causal && queries > length {
+        if is_causal && queries > length {
             return self.attend_at_once(keys, values, scale, mask, sinks);
         }
         // Heads go apart first, since each piece of the queries has to read all of its keys again.
@@ -153,7 +152,7 @@ impl Array {
                 if of_keys.len == key_heads && rows.len == queries {
                     return self.attend_at_once(keys, values, scale, mask, sinks);
                 }
-                let unseen = if masking.is_causal { queries - rows.start - rows.len } else { 0 };
+                let unseen = if is_causal { queries - rows.start - rows.len } else { 0 };
                 let in_sight = |x: &Self| x.slice_axis(2, Span::new(0, length - unseen));
                 let narrowed =
                     |x: Self, axis, span| if x.dim(axis)? == 1 { Ok(x) } else { x.slice_axis(axis, span) };
@@ -204,9 +203,7 @@ impl Array {
         if let Some(fast) = cpu::attend([self, keys, values], scale, mask, sinks)? {
             return Ok(fast);
         }
-        let masking =
-            Masking { is_causal: matches!(mask, Mask::Causal), has_array: matches!(mask, Mask::Array(_)) };
-        let has_fused_kernel = attention::has_fused_kernel([self, keys, values], masking)?;
+        let has_fused_kernel = attention::has_fused_kernel([self, keys, values], mask)?;
         if quirks::SPELLED_OUT_CALLS.is_present() || !has_fused_kernel {
             // Without a fused kernel, MLX holds every score at once.
             let scores = shape::element_count(&[batch, heads, queries, length, 4])?;

@@ -136,24 +136,11 @@ impl Array {
         if dims.contains(&0) {
             return Self::full(dims, dtype, 0);
         }
-        Self::on_cpu_uncounted(inputs, dims, dtype, buffer, kernel)?.launched()
+        Self::on_cpu_uncounted(inputs, dims, dtype, buffer, Box::new(kernel))?.launched()
     }
 
     /// Likewise, for a result that is not empty and has been accounted for.
-    pub(super) fn on_cpu_uncounted<F>(
-        inputs: &[&Self],
-        dims: &[i64],
-        dtype: DType,
-        buffer: Buffer,
-        kernel: F,
-    ) -> Result<Self>
-    where
-        F: Fn(&[Input], Output) + Send + Sync + 'static,
-    {
-        Self::from_kernel(inputs, dims, dtype, buffer, Box::new(kernel))
-    }
-
-    fn from_kernel(
+    pub(super) fn on_cpu_uncounted(
         inputs: &[&Self],
         dims: &[i64],
         dtype: DType,

@@ -106,7 +106,7 @@ impl Recipe for Operation {
                 None => ending.compute_all(),
             }
         };
-        Array::on_cpu_uncounted(&inputs, dims, dtype, buffer, kernel)
+        Array::on_cpu_uncounted(&inputs, dims, dtype, buffer, Box::new(kernel))
     }
 }
 
