@@ -4,12 +4,10 @@ use std::ffi::CStr;
 
 use anyhow::{Result, ensure};
 
-use super::quantized::given;
+use super::packed_product::PackedWeights;
 use crate::mlx::array::layout::MOST_ROWS;
-use crate::mlx::array::raw::ABSENT;
 use crate::mlx::backend::quirks;
 use crate::mlx::{Array, Indices};
-use crate::sys::mlx::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MinifloatFormat {
@@ -67,22 +65,20 @@ impl MinifloatMatrix<'_> {
         x.widen()?.pad(&widths, 0)
     }
 
+    fn packed(&self) -> PackedWeights<'_> {
+        PackedWeights {
+            words: self.words,
+            scales: self.scales,
+            biases: None,
+            group: self.format.block(),
+            bits: self.format.bits(),
+            mode: self.format.mode(),
+        }
+    }
+
     /// `x` times the transpose of the one matrix, in float32.
     pub fn apply(&self, x: &Array) -> Result<Array> {
-        let x = self.operand(x)?;
-        let block = given(self.format.block())?;
-        let bits = given(self.format.bits())?;
-        let mode = self.format.mode().as_ptr();
-        kernel!(mlx_quantized_matmul(
-            x.raw(),
-            self.words.raw(),
-            self.scales.raw(),
-            ABSENT,
-            true,
-            block,
-            bits,
-            mode
-        ))
+        x.by_rows(self.words.dim(-2)?, |x, _| self.packed().product(&self.operand(x)?))
     }
 
     /// Like [`Array::matmul_gathered`], with the transposes of these matrices, in float32.
@@ -94,25 +90,8 @@ impl MinifloatMatrix<'_> {
             });
         }
         let x = self.operand(x)?;
-        let picks = picks.raw_for(self.words.dims::<3>()?[0])?;
+        let picks = picks.for_axis_of(self.words.dims::<3>()?[0])?;
         let sorted = sorted && !quirks::SORTED_EXPERT_TILES.needs_detour(self.words.dim(1)? > MOST_ROWS);
-        let block = given(self.format.block())?;
-        let bits = given(self.format.bits())?;
-        let mode = self.format.mode().as_ptr();
-        let words = self.words.raw();
-        let scales = self.scales.raw();
-        kernel!(mlx_gather_qmm(
-            x.raw(),
-            words,
-            scales,
-            ABSENT,
-            ABSENT,
-            picks,
-            true,
-            block,
-            bits,
-            mode,
-            sorted
-        ))
+        self.packed().gathered_product(&x, picks, sorted)
     }
 }

@@ -17,6 +17,7 @@ pub mod matmul;
 pub mod minifloat_matrix;
 pub mod moments;
 pub mod norm;
+mod packed_product;
 pub mod pages;
 mod panels;
 pub mod parameters;

@@ -1,21 +1,16 @@
 //! Products with weights that stay quantized, and with one matrix of a stack for each row.
 
-use std::ffi::c_int;
-
 use anyhow::{Result, ensure};
 
+use super::packed_product::PackedWeights;
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
 use crate::mlx::array::layout::MOST_ROWS;
-use crate::mlx::array::raw::{ABSENT, narrow};
+use crate::mlx::array::raw::ABSENT;
 use crate::mlx::backend::cpu;
 use crate::mlx::backend::quirks;
 use crate::mlx::{Array, Indices, QuantizedMatrix};
 use crate::sys::mlx::*;
-
-pub(super) fn given(value: i64) -> Result<mlx_optional_int> {
-    Ok(mlx_optional_int { value: narrow(value)? as c_int, has_value: true })
-}
 
 impl QuantizedMatrix<'_> {
     /// The columns in one of MLX's groups, for blocks of `size` with scales of `dtype`.
@@ -47,6 +42,18 @@ impl QuantizedMatrix<'_> {
         Ok(group)
     }
 
+    /// These weights, with scales and biases that may have been widened.
+    fn packed<'a>(&'a self, scales: &'a Array, biases: &'a Array, group: i64) -> PackedWeights<'a> {
+        PackedWeights {
+            words: self.words,
+            scales,
+            biases: Some(biases),
+            group,
+            bits: self.bits,
+            mode: c"affine",
+        }
+    }
+
     /// `x` times the transpose of the one matrix.
     pub fn apply(&self, x: &Array) -> Result<Array> {
         x.by_rows(self.words.dim(-2)?, |x, _| self.apply_at_once(x))
@@ -54,24 +61,11 @@ impl QuantizedMatrix<'_> {
 
     fn apply_at_once(&self, x: &Array) -> Result<Array> {
         let group = self.group_for(x)?;
-        let words = self.words;
         if let Some(fast) = cpu::quantized_matmul(x, self, group)? {
             return Ok(fast);
         }
         Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {
-            let group = given(group)?;
-            let bits = given(self.bits)?;
-            let mode = c"affine".as_ptr();
-            kernel!(mlx_quantized_matmul(
-                x.raw(),
-                words.raw(),
-                scales.raw(),
-                biases.raw(),
-                true,
-                group,
-                bits,
-                mode
-            ))
+            self.packed(scales, biases, group).product(x)
         })
     }
 
@@ -88,29 +82,10 @@ impl QuantizedMatrix<'_> {
         if let Some(fast) = cpu::gathered_matmul(x, self, group, picks)? {
             return Ok(fast);
         }
-        let picks = picks.raw();
         let is_ragged = self.columns()? % 64 != 0 || self.words.dim(-2)? > MOST_ROWS;
         let sorted = sorted && !quirks::SORTED_EXPERT_TILES.needs_detour(is_ragged);
-        let group = given(group)?;
-        let bits = given(self.bits)?;
-        let mode = c"affine".as_ptr();
         Array::with_gpu_sums([x, self.scales, self.biases], |[x, scales, biases]| {
-            let words = self.words.raw();
-            let scales = scales.raw();
-            let biases = biases.raw();
-            kernel!(mlx_gather_qmm(
-                x.raw(),
-                words,
-                scales,
-                biases,
-                ABSENT,
-                picks,
-                true,
-                group,
-                bits,
-                mode,
-                sorted
-            ))
+            self.packed(scales, biases, group).gathered_product(x, picks, sorted)
         })
     }
 }
