@@ -92,6 +92,11 @@ CASES = {
         [rand(1, 64, 20, 20), f32([[1, 2, 15, 17]] * 40) + rand(40, 4), i64([0] * 40)],
         {"output_height": 7, "output_width": 7, "sampling_ratio": 4},
     ),
+    "coded weights": lambda: (
+        "MatMulBnb4",
+        [rand(9, 1024), rand(6001 * 512, dtype=np.int8).view(np.uint8), rand(6001 * 16) / 32],
+        {"domain": "com.microsoft", "N": 6001, "K": 1024, "block_size": 64, "quant_type": 1},
+    ),
     "integer product": lambda: ("MatMul", [rand(200, 200, dtype=np.int32)] * 2, {}),
     "deformed convolution": lambda: (
         "DeformConv",

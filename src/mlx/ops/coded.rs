@@ -1,17 +1,13 @@
 //! Products with weights that are codes in a table, for which MLX has no kernel.
 
 use anyhow::{Result, ensure};
-use itertools::Itertools;
 
 use super::parameters::CodedMatrix;
 use crate::ir::DType;
 use crate::ir::shape::Span;
-use crate::mlx::Array;
 use crate::mlx::backend::metal::coded as metal;
 use crate::mlx::backend::metal::trial::{Trial, sample_array};
-
-/// About this many weights are expanded at once.
-const EXPANDED_WEIGHTS: i64 = 1 << 24;
+use crate::mlx::{Array, Cost};
 
 impl CodedMatrix {
     /// How many weights a row has, once it is sure that the parts fit together.
@@ -60,14 +56,10 @@ impl CodedMatrix {
     }
 
     fn apply_expanded(&self, x: &Array) -> Result<Array> {
-        let rows = self.bytes.dim(0)?;
-        let step = (EXPANDED_WEIGHTS / x.dim(1)?).max(1);
-        let product = |start: i64| {
-            let weights = self.expand(Span::new(start, step.min(rows - start)))?;
-            x.matmul(&weights.cast(x.dtype())?.matrix_transpose()?)
-        };
-        let parts: Vec<_> = (0..rows).step_by(step as usize).map(product).try_collect()?;
-        Array::concat(&parts.iter().collect_vec(), 1)
+        let row_bytes = x.dim(1)? as usize * DType::F32.size();
+        Array::in_pieces(self.bytes.dim(0)?, Cost::scratch(row_bytes), 1, |rows| {
+            x.matmul(&self.expand(rows)?.cast(x.dtype())?.matrix_transpose()?)
+        })
     }
 
     /// Weights that fill neither their last threadgroup nor their last block, and rows to multiply.
