@@ -160,6 +160,15 @@ def test_each_operator_keeps_to_the_limit(device):
     assert {name: peak for name, peak in peaks.items() if int(peak) > LIMIT} == {}
 
 
+def test_n_grams_leave_room_for_what_metal_holds():
+    """Metal frees their many intermediates late, and then takes up to four times the CPU's memory."""
+    result = in_new_process(f"""
+        import runpy
+        print(runpy.run_path({__file__!r})["peak_in_pieces"]("n-grams", "cpu_as_gpu"))
+    """)
+    assert int(result.stdout) <= LIMIT / 4
+
+
 @pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
 def test_a_pool_whose_windows_have_over_two_billion_elements(op):
     x = np.broadcast_to(rand(1, 1, 1, 1), (1, 1, 700, 700)).copy()

@@ -132,6 +132,9 @@ impl Trie {
     }
 }
 
+/// An n-gram's scratch: three lookups and their arithmetic, all of which Metal holds until the piece ends.
+const GRAM_BYTES: usize = 96;
+
 fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
     let x = node.tensor(0, INDEX)?;
     let (counts, weighs) =
@@ -188,7 +191,7 @@ fn tf_idf_vectorizer(node: &mut Binder) -> Bound {
         let texts = x.with_rank(2)?;
         let [rows, length] = texts.dims()?;
         let grams = length.saturating_mul(longest).saturating_mul(skips.min(length) + 1);
-        let scratch_bytes = (4 * width as usize).saturating_add((grams as usize).saturating_mul(32));
+        let scratch_bytes = (4 * width as usize).saturating_add((grams as usize).saturating_mul(GRAM_BYTES));
         let totals =
             Array::by_samples(rows, scratch_bytes, |span| count(frame, &texts.slice_axis(0, span)?))?;
         if x.rank() == 2 { Ok(totals) } else { totals.reshape(&[width]) }
