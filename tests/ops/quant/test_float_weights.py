@@ -8,6 +8,7 @@ from support.harness import (
     check_rejects,
     counting,
     cpu_session,
+    measured,
     mlx_session,
     node_model,
     rand,
@@ -89,3 +90,26 @@ def test_fp8(device, columns, block, step, tokens):
     rounded = x if step is None else (x / step).clip(-448, 448).astype(FLOAT8).astype(np.float32) * step
     inputs = [x, codes, scales, step, rand(10, dtype=np.float16)]
     check_product(device, "MatMulBlockQuantizedFp8Weight", inputs, rounded, weights, block_size=block)
+
+
+def test_a_product_with_float4_weights_makes_way_for_a_small_session():
+    alone, beside = measured("""
+        # Code 2 stands for one in float4, and byte 56 for one in float8.
+        codes = np.full((256, 256), 0x22, np.uint8)
+        scales = np.full((256, 32), 56, np.uint8)
+        x = rand(3001, 512, dtype=np.float16)
+        op = "MatMulBlockQuantizedFp4Weight"
+        model, feed = node_model(op, [x, codes, scales, f32(1)], domain="com.microsoft", constant=[1, 2, 3])
+        large = mlx_session(model, "cpu")
+        small = mlx_session(parse("g (float[N] x) => (float[N] y) { y = Neg(x) }"), "cpu")
+        want = x.sum(1, np.float32, keepdims=True).repeat(256, 1).astype(np.float16)
+        evaluations = []
+        for _ in range(2):
+            with counting() as work:
+                assert_close(large.run(None, feed), [want])
+            evaluations.append(work["evaluations"])
+            for _ in range(10):
+                small.run(None, {"x": rand(4)})
+        print(evaluations)
+    """)
+    assert beside > alone
