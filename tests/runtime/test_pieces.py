@@ -44,6 +44,17 @@ def masked_attention():
     return op, [*operands, rand(700, 900)], node
 
 
+def quantized_conv(op, group, constant):
+    """The padding is wide enough to hold whole pieces."""
+    x = rand(1, 16, 121, 93, dtype=np.uint8)
+    kernels = rand(4, 16 // group, 7, 7, dtype=np.int8) // 4
+    node = {"group": group, "pads": [3, 2, 20, 1], "constant": constant}
+    if op == "ConvInteger":
+        return op, [x, kernels, np.uint8(121)], node
+    # Scales that are powers of two round alike everywhere.
+    return op, [x, f32(1), np.uint8(121), kernels, f32(1), np.int8(0), f32(1024), np.uint8(128)], node
+
+
 CASES = {
     "lstm": lambda: recurrent("LSTM", 4, 300),
     "ragged bidirectional lstm": lambda: recurrent("LSTM", 4, 130, "bidirectional", [130, 0, 1, 77, 40]),
@@ -97,6 +108,8 @@ CASES = {
         [rand(9, 1024), rand(6001 * 512, dtype=np.int8).view(np.uint8), rand(6001 * 16) / 32],
         {"domain": "com.microsoft", "N": 6001, "K": 1024, "block_size": 64, "quant_type": 1},
     ),
+    "quantized convolution": lambda: quantized_conv("QLinearConv", 1, range(1, 8)),
+    "integer convolution": lambda: quantized_conv("ConvInteger", 2, []),
     "integer product": lambda: ("MatMul", [rand(200, 200, dtype=np.int32)] * 2, {}),
     "deformed convolution": lambda: (
         "DeformConv",

@@ -6,10 +6,11 @@
 
 use anyhow::{Result, ensure};
 
+use super::matmul::FEWEST_ROWS;
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Tensor};
 use crate::mlx::backend::quirks;
-use crate::mlx::{Array, Reduction, Window, fused};
+use crate::mlx::{Array, Cost, Reduction, Window, fused};
 
 /// 8-bit integers that stand for their distance from `zero`, which broadcasts to them.
 pub struct Offset {
@@ -122,10 +123,27 @@ impl Offset {
         })
     }
 
+    /// Joins what `convolve` gives for pieces of a channels-last array, so that few patches exist at once.
+    pub fn convolve_in_pieces(
+        &self,
+        windows: &[Window],
+        weight_count: usize,
+        convolve: impl Fn(&Self, &[Window]) -> Result<Array>,
+    ) -> Result<Array> {
+        let x = &self.values;
+        ensure!(self.zero.as_ref().is_none_or(|zero| zero.rank() == 0), "{x} has more than one zero point");
+        let patch = windows.iter().fold(x.dim(-1)?, |count, window| count.saturating_mul(window.size));
+        // A patch exists as bytes, and as floats before and after its zero point is taken off.
+        let scratch_bytes = (patch as u64).saturating_mul(1 + 4 + 4);
+        let cost = Cost { scratch_bytes, operations: 2 * weight_count as u64, fewest: FEWEST_ROWS };
+        x.over_windows(windows, cost, |piece| {
+            convolve(&Self { values: piece.of(x)?, zero: self.zero.clone() }, &piece.windows)
+        })
+    }
+
     /// `[batch, positions..., patch]` for a channels-last array with one zero point, which is its padding.
     pub fn patches(&self, windows: &[Window]) -> Result<Self> {
         let x = &self.values;
-        ensure!(self.zero.as_ref().is_none_or(|zero| zero.rank() == 0), "{x} has more than one zero point");
         let fill = self.zero.clone().map_or_else(|| Array::scalar(x.dtype(), 0), Ok)?;
         let values = x.windows(windows, fill)?.flatten_from(1 + windows.len() as i64)?;
         Ok(Self { values, zero: self.zero.clone() })
@@ -133,9 +151,14 @@ impl Offset {
 
     /// [`Array::conv`], in int32. Our zero point is a scalar, and the weights' may be one per output.
     pub fn conv(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Array> {
+        self.convolve_in_pieces(windows, weights.values.size(), |piece, windows| {
+            piece.conv_at_once(weights, windows, groups)
+        })
+    }
+
+    fn conv_at_once(&self, weights: &Self, windows: &[Window], groups: i64) -> Result<Array> {
         let x = &self.values;
         let kernels = &weights.values;
-        ensure!(self.zero.as_ref().is_none_or(|zero| zero.rank() == 0), "{x} has more than one zero point");
         let dims = x.conv_shape(kernels, windows, groups)?;
         if x.size() == 0 || kernels.size() == 0 {
             return Array::full(&dims, DType::I32, 0);

@@ -54,8 +54,10 @@ fn patch_multiplier(
     Ok(Box::new(move |frame, input| {
         let windows = geometry.windows(input, &dims[2..])?;
         ensure!(input.dim(1)? == dims[1], "weights for {} channels do not fit the input {input}", dims[1]);
-        let patches = Offset::new(&channels_last(input)?, frame.get(zero))?.patches(&windows)?;
-        weights.multiply_codes(frame, &patches, None)
+        let codes = Offset::new(&channels_last(input)?, frame.get(zero))?;
+        codes.convolve_in_pieces(&windows, dims.iter().product::<i64>() as usize, |piece, windows| {
+            weights.multiply_codes(frame, &piece.patches(windows)?, None)
+        })
     }))
 }
 
