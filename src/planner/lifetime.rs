@@ -37,6 +37,10 @@ pub fn assign(flow: &Dataflow, plan: &mut Plan) -> Vec<usize> {
                 step_plan.in_place.push(InPlace { operand, result, after_readers: was_read[root] });
             }
         }
+        if step.updates.is_empty() && step.writes.iter().all(|&value| roots[value] == value) {
+            let is_view = |&value: &ValueId| roots[value] != value && computed[roots[value]];
+            step_plan.view_operands = step.uses().filter(is_view).collect();
+        }
         for root in step.uses().map(|value| roots[value]) {
             was_read[root] |= step.writes.iter().any(|&value| roots[value] != root);
         }

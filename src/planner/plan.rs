@@ -26,6 +26,9 @@ pub struct StepPlan {
     /// The host reads a result, or something computed from it, so the device's work means a read-back.
     pub feeds_host: bool,
     pub in_place: Vec<InPlace>,
+    /// Operands that are views of computed roots, if the results are to own their bytes. A result that is
+    /// one of these has to be copied, or it would keep alive a root that the plan frees.
+    pub view_operands: Vec<ValueId>,
     /// Handles to drop after the step.
     pub release: Vec<ValueId>,
     /// Roots whose bytes nothing needs after the step.

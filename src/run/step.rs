@@ -116,6 +116,18 @@ impl RunBody for NoBodies {
     }
 }
 
+/// Copies the results that are one of `views`, as that of a join with an empty past is.
+fn detach_handed_on(results: &mut [Datum], views: &[ValueId], slots: &[Slot]) -> Result<()> {
+    for view in views.iter().filter_map(|&view| slots[view].array()) {
+        for result in results.iter_mut() {
+            if result.on_device().is_some_and(|array| array.is_same(view)) {
+                *result = view.detached()?.into();
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Step {
     /// Also returns the node's bodies, which are programs of their own.
     pub fn load(
@@ -157,10 +169,11 @@ impl Step {
         let build = || {
             let on_host = self.on_host(plan, slots, bodies)?;
             let ran_on_host = on_host.is_some();
-            let results = match on_host {
+            let mut results = match on_host {
                 Some(tensor) => vec![tensor.into()],
                 None => (self.lowering.build)(&self.frame(slots, bodies, |need| need)?)?,
             };
+            detach_handed_on(&mut results, &plan.view_operands, slots)?;
             self.store(&results, slots)?;
             Ok(ran_on_host)
         };

@@ -10,13 +10,16 @@ import pytest
 import ort_mlx
 from support.harness import (
     BACKEND,
+    UNOPTIMIZED,
     assert_close,
     counting,
     cpu_session,
     i64,
+    in_float32,
     in_new_process,
     measured,
     mlx_session,
+    node_model,
     open_session,
     parse,
     placement,
@@ -110,6 +113,42 @@ def test_small_views_do_not_keep_their_large_roots_alive(device):
     # The heads and the buffers' alignment take a few bytes beside the roots.
     assert peak_of(session, feed) <= (4 + late_buffers(device)) * feed["v0"].nbytes + 1024
     assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
+
+
+@pytest.mark.parametrize("order", [[1, 0, 2], [0, 2, 1]], ids=["transposed", "in order"])
+@pytest.mark.parametrize("call", ["Concat<axis = 0>(past, {})", "Pad({}, none)", "Max({})"])
+def test_a_node_that_changes_nothing_does_not_keep_a_slices_root_alive(device, call, order):
+    """A decoder's first step joins an empty past to a slice of each layer's projection."""
+    blocks = "\n".join(
+        f"""part{n} = Slice(v{n}, zero, four, one)
+            heads{n} = Transpose<perm = {order}>(part{n})
+            present{n} = {call.format(f"heads{n}")}
+            mean{n} = ReduceMean(present{n})
+            v{n + 1} = Sub(v{n}, mean{n})"""
+        for n in range(24)
+    )
+    presents = ", ".join(f"present{n}" for n in range(24))
+    graph = f"g (float[N, K, 1] v0, float[P, Q, R] past) => ({presents}) {{ {blocks} }}"
+    model = parse(graph, zero=i64([0]), one=i64([1]), four=i64([4]), none=i64([0] * 6))
+    session = mlx_session(model, device, UNOPTIMIZED)
+    feed = {"v0": rand(64, 64 << 10, 1), "past": rand(0, *np.take([64, 4, 1], order[1:]))}
+    assert peak_of(session, feed) <= (5 + late_buffers(device)) * feed["v0"].nbytes
+    assert_close(session.run(None, feed), cpu_session(model).run(None, feed))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's CPU has these kernels")
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [("Attention", [(64, 8, 32, 64)] * 3), ("LayerNormalization", [(16384, 64), (64,)])],
+)
+def test_a_half_precision_operand_is_widened_once(op, shapes):
+    inputs = [rand(*shape, dtype=np.float16, seed=seed) for seed, shape in enumerate(shapes)]
+    model, feed = node_model(op, inputs, opset=23)
+    session = mlx_session(model, "cpu")
+    # The operands and the result in float32, and the result again in float16.
+    needed = 2 * sum(x.nbytes for x in inputs) + 3 * inputs[0].nbytes
+    assert peak_of(session, feed) <= needed + (64 << 10)
+    assert_close(session.run(None, feed), in_float32(op, inputs, opset=23), 1e-2)
 
 
 def test_a_loops_scan_outputs_do_not_keep_every_state_alive(device):

@@ -89,6 +89,14 @@ impl Array {
         if is_uncounted_copy { self.dense()?.launched() } else { self.dense() }
     }
 
+    /// Like [`Self::contiguous`], for a view that is likely to be copied, which is counted.
+    pub fn detached(&self) -> Result<Self> {
+        if self.is_row_major() || self.is_kv_cache() {
+            return Ok(self.clone());
+        }
+        self.dense()?.launched()
+    }
+
     pub(in crate::mlx) fn is_too_wide_to_transpose(&self) -> bool {
         let columns = || self.shape().iter().skip_while(|&&dim| dim == 1).skip(1).product::<i64>();
         let is_wide = self.lineage().transpose_of.is_some() && columns() > MOST_BLOCKS * BLOCK_COLUMNS;

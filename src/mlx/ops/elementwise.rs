@@ -3,7 +3,6 @@
 use crate::mlx::backend::{quirks, stream};
 use crate::mlx::runtime::counters;
 use anyhow::Result;
-use itertools::Itertools;
 
 use super::parameters::{Binary, Unary};
 use crate::ir::DType;
@@ -137,7 +136,15 @@ impl Array {
         operands: [&Self; N],
         f: impl FnOnce([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
-        let wide: Vec<_> = operands.iter().map(|operand| operand.widen()).try_collect()?;
+        let mut wide: Vec<Self> = Vec::with_capacity(N);
+        for (index, operand) in operands.iter().enumerate() {
+            // An array that comes twice, as one that stands in for an absent operand does, is converted once.
+            let earlier = operands[..index].iter().position(|earlier| earlier.is_same(operand));
+            wide.push(match earlier {
+                Some(earlier) => wide[earlier].clone(),
+                None => operand.widen()?,
+            });
+        }
         f(std::array::from_fn(|index| &wide[index]))?.cast(operands[0].dtype())
     }
 
