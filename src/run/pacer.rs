@@ -140,7 +140,8 @@ impl Pacer {
         let checks = mem::take(&mut self.pending_checks);
         let adopted = mem::take(&mut self.adopted);
         let live = live.into_iter().chain(&adopted).collect();
-        let ticket = mlx::eval_async(&with_checks(live, &checks)).with_context(|| self.last_node())?;
+        let ticket = memory::sparingly(self.pending_bytes, || mlx::eval_async(&with_checks(live, &checks)))
+            .with_context(|| self.last_node())?;
         self.wait()?;
         self.in_flight = Some((ticket, checks));
         self.pending_bytes = 0;
@@ -157,7 +158,8 @@ impl Pacer {
     /// Evaluates `results` and everything outstanding.
     pub fn finish(&mut self, results: Vec<&Array>) -> Result<()> {
         let checks = mem::take(&mut self.pending_checks);
-        mlx::eval(&with_checks(results, &checks)).with_context(|| self.last_node())?;
+        memory::sparingly(self.pending_bytes, || mlx::eval(&with_checks(results, &checks)))
+            .with_context(|| self.last_node())?;
         self.wait()?;
         verdict(&checks)
     }

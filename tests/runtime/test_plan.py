@@ -3,14 +3,11 @@
 import json
 import math
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import ort_mlx
-from ort_mlx.cli.explain import suggested_limit
-from support.harness import UNOPTIMIZED, i64, measured, mlx_session, parse, rand
+from support.harness import i64, measured, mlx_session, parse, rand
 
 SHAPE = (1, 16, 32, 128)
 
@@ -76,32 +73,18 @@ def six_tiles():
     )
 
 
-def planned_and_measured(model, feed, device, trace):
-    """It sets the process's memory limit."""
-
-    session = mlx_session(model, device, UNOPTIMIZED, trace=trace, memory_limit_bytes=1 << 40)
-    weights = ort_mlx.memory_stats()["active_bytes"]
-    session.run(None, feed)
-    events = json.loads(Path(trace).read_bytes())
-    plan = next(event["args"] for event in events if event["name"] == "memory plan")
-    planned = plan["peak_bytes"]
-    del session
-    session = mlx_session(model, device, UNOPTIMIZED, memory_limit_bytes=suggested_limit(weights, planned))
-    ort_mlx.reset_peak_memory()
-    for _ in range(3):
-        session.run(None, feed)
-    return planned, ort_mlx.memory_stats()["peak_bytes"] - weights, plan["is_lower_bound"]
-
-
 @pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.soak)])
 def test_a_run_under_the_suggested_limit_takes_at_most_a_fifth_more_than_planned(device, tmp_path, count):
     pairs = measured(f"""
         import runpy
+        from support.plans import planned_and_measured
         tests = runpy.run_path({__file__!r})
         models = [tests["six_tiles"](), *map(tests["random_graph"], range({count}))]
         feed = {{"x": rand(*{SHAPE})}}
-        measure = tests["planned_and_measured"]
-        pairs = [measure(model, feed, {device!r}, f"{tmp_path}/{{n}}") for n, model in enumerate(models)]
+        pairs = [
+            planned_and_measured(model, feed, {device!r}, f"{tmp_path}/{{n}}", UNOPTIMIZED)
+            for n, model in enumerate(models)
+        ]
         print(json.dumps(pairs))
     """)
     assert pairs[0][0] == 12 * rand(*SHAPE).nbytes
@@ -111,6 +94,17 @@ def test_a_run_under_the_suggested_limit_takes_at_most_a_fifth_more_than_planned
     assert all(
         is_lower_bound and peak < planned + (2 << 20) for planned, peak, is_lower_bound in over.values()
     )
+
+
+def test_a_node_with_many_temporaries_keeps_to_the_suggested_limit(device, tmp_path):
+    """The plan counts on their being freed in turn, but MLX allocates ahead of the device."""
+    planned, peak, _ = measured(f"""
+        from support.plans import planned_and_measured
+        inputs = [rand(*shape, dtype=np.float16) / 8 for shape in [(8, 256, 384), (384, 1152), (1152,)]]
+        model, feed = node_model("Attention", inputs, domain="com.microsoft", constant=[1, 2], num_heads=12)
+        print(json.dumps(planned_and_measured(model, feed, {device!r}, {str(tmp_path / "trace.json")!r})))
+    """)
+    assert peak <= 1.1 * planned
 
 
 @pytest.mark.parametrize(("rows", "has_body"), [(2, False), (8192, False), (8192, True)])

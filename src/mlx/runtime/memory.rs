@@ -50,6 +50,18 @@ pub fn room() -> Option<u64> {
     Some(limit()?.saturating_sub(active_bytes().ok()? as u64))
 }
 
+/// Has MLX allocate as little ahead of the device as it can in `evaluate`, if that takes `bytes` for which
+/// the limit has no room. MLX waits only once it is past its own limit, and would pass ours by a buffer.
+pub fn sparingly<R>(bytes: u64, evaluate: impl FnOnce() -> Result<R>) -> Result<R> {
+    let Some(limit) = limit().filter(|_| room().is_some_and(|room| bytes > room)) else {
+        return evaluate();
+    };
+    set_limit(Limit::Memory, active_bytes()?.min(limit as usize))?;
+    let outcome = evaluate();
+    set_limit(Limit::Memory, limit as usize)?;
+    outcome
+}
+
 pub fn clear_cache() -> Result<()> {
     call!(mlx_clear_cache())
 }
