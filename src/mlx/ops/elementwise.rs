@@ -271,6 +271,8 @@ impl Array {
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
+
     use super::*;
     use crate::ir::Tensor;
     use crate::mlx::{Device, on_owner};
